@@ -1,0 +1,1 @@
+"""Speech and language services: the base classes, and a module for each provider."""
