@@ -1,0 +1,82 @@
+"""Voice activity detection with the Silero model."""
+
+import os
+import threading
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from pipeflow.audio.pcm import Samples
+from pipeflow.audio.vad import VAD
+from pipeflow.extras import needs_extra
+
+# Unless it sees this before it starts, onnxruntime reports its use to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+with needs_extra("vad"):
+    import onnxruntime
+
+BUNDLED_MODEL = Path(__file__).parent / "weights" / "silero_vad.onnx"
+
+_STATE_SHAPE = (2, 1, 128)
+_loading = threading.Lock()
+
+
+@cache
+def _session(model: Path) -> onnxruntime.InferenceSession:
+    if not model.is_file():
+        raise FileNotFoundError(f"There is no Silero VAD model at {model}")
+    options = onnxruntime.SessionOptions()
+    # A window is too little work to share out, and idle workers would spin.
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors have no narrower base.
+        raise ValueError(f"{model} is not an ONNX model: {error}") from error
+    if {arg.name for arg in session.get_inputs()} != {"input", "state", "sr"}:
+        raise ValueError(f"{model} is not a Silero VAD model that takes 'input', 'state' and 'sr'")
+    return session
+
+
+class SileroVAD(VAD):
+    """A `VAD` on Silero's model: the copy in this package, or the ONNX file that `model` names.
+
+    A process loads each model once, in `load` or else on first use.
+    """
+
+    def __init__(self, *, model: str | os.PathLike[str] = BUNDLED_MODEL, **settings: float) -> None:
+        """`settings` are those of `VAD`: `start_after`, `stop_after` and `threshold`."""
+        super().__init__(**settings)
+        self._model = Path(model).absolute()
+        self._session: onnxruntime.InferenceSession = None
+        self._forget()
+
+    def load(self) -> None:
+        with _loading:  # Calls that begin together would each fill the cache.
+            self._session = _session(self._model)
+
+    def speech_probability(self, window: Samples, sample_rate: int) -> float:
+        if self._session is None:
+            self.load()
+        # The model wants each window led by the last eighth of the one before.
+        overlap = len(window) // 8
+        if len(self._lead) != overlap:  # The first window at this rate.
+            self._state = np.zeros(_STATE_SHAPE, np.float32)
+            self._lead = np.zeros(overlap, np.float32)
+        inputs = {
+            "input": np.concatenate((self._lead, window))[None],
+            "state": self._state,
+            "sr": np.array(sample_rate, np.int64),
+        }
+        probability, self._state = self._session.run(None, inputs)
+        self._lead = window[-overlap:]
+        return float(probability[0, 0])
+
+    def reset(self) -> None:
+        super().reset()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._lead: Samples = np.zeros(0, np.float32)
