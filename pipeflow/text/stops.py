@@ -1,0 +1,175 @@
+"""Deciding whether a stop ends its sentence, from text that may still be arriving.
+
+A verdict is True, False, or None while it depends on characters yet to come. More text never
+changes a True or a False, which is why chunking makes no difference to the splitter.
+"""
+
+import re
+
+from pipeflow.text import vocabulary
+from pipeflow.text.patterns import ALPHANUMERIC, CLOSING, EMOJI_RUN, HAN_AND_KANA, OPENING
+
+# These have no other use, so they end a sentence even with no space after them.
+_SURE_STOPS = "。｡！？।॥؟۔።፧։။។"
+STOPS = ".．…!?‼⁇⁈⁉\u037e" + _SURE_STOPS
+
+_STOP = rf"""(?x)
+    (?P<marks> (?: [{STOPS}]++ | [ ]\.(?!\w) )+ )
+    (?P<closers> (?:
+        [{CLOSING}{STOPS}]
+        | ["'“‘«»*_`~]++(?!\w)      # before a letter, these open something instead
+        | [^\S\n]»(?!\w)            # French spaces its quotation marks
+        | </[\w:-]*+>? | <\Z
+    )* )
+    (?P<emoji> (?: [^\S\n]*+ {EMOJI_RUN} [{CLOSING}{STOPS}]*+ )* )
+    (?P<space> [^\S\n]*+ )
+    (?P<openers> (?: [{OPENING}"'»*_`~—–-] | [^\S\n] )* )
+    (?= (?P<word> [^\W\d_]*+ ) (?P<after> [\s\S]? ) )
+"""
+_LIST_NUMBER = r"[\s#>*_(-]*+(?:\d{1,2}(?:\.\d{1,2})*|[A-Za-z]|[IVX]{2,4}|[ivx]{2,4})"
+_INITIALS = r"(?:[^\W\d_]{1,2}\.)+[^\W\d_]{1,2}"
+_OPENING_TIME = r"\s*(?:At|By|Around|After|Before|Until|From) [\d:]+ ?[ap]\.m"
+
+
+class Stop:
+    """The stop at `index` in `text`, which begins where the sentence does."""
+
+    __slots__ = ("_before", "_match", "_previous", "_word", "end")
+
+    def __init__(self, text: str, index: int) -> None:
+        match = re.compile(_STOP).match(text, index)
+        assert match is not None
+        self._match = match
+        self._before = text[:index]
+        *_, self._previous, token = "", "", *self._before.rsplit(None, 2)
+        word = re.split(rf"[{OPENING}\"*_>—–-]", token)[-1].lstrip("'")
+        self._word = "" if self._before[-1:].isspace() else word
+        self.end = match.end("emoji")  # past the quotes, brackets and emoji that go with it
+
+    @property
+    def could_end_text(self) -> bool:
+        """Whether it would be a fair guess that the sentence is over, if nothing more came."""
+        if self._match["openers"] or self._next_character:
+            return False
+        if self._is_full_stop and (self._follows_letter() or self._follows_ordinal()):
+            return False
+        return not self._introduces()
+
+    def ends_sentence(self) -> bool | None:
+        match, following = self._match, self._next_character
+        if not following:
+            return None
+        if following in ",;:、，" or self._introduces():
+            return False
+        marks = match["marks"]
+        if any(mark in marks for mark in _SURE_STOPS):
+            # Japanese carries on after a quotation with a particle.
+            return not (match["closers"] and following in "とっ")
+        if not (match["space"] or match["emoji"] or following == "<"):
+            return self._ends_without_space()
+        if self._is_full_stop:
+            return self._full_stop_ends_sentence()
+        if marks[-1] in ".…" and marks != ".":
+            return self._ellipsis_ends_sentence()
+        return not (following.islower() and (match["closers"] or not self._before.islower()))
+
+    @property
+    def _next_character(self) -> str:
+        return (self._match["word"] or self._match["after"])[:1]
+
+    @property
+    def _is_full_stop(self) -> bool:
+        return self._match["marks"] == "."
+
+    def _introduces(self) -> bool:
+        """Whether what comes before the stop needs something after it."""
+        if not re.search(ALPHANUMERIC, self._before):
+            return True
+        if not self._is_full_stop:
+            return False
+        if re.fullmatch(_LIST_NUMBER, self._before):
+            return True
+        if self._word == "1" and self._previous.endswith(":"):
+            return True
+        return _listed(self._word, vocabulary.LEADING) and not self._follows_street()
+
+    def _ends_without_space(self) -> bool:
+        """Chinese and Japanese are sometimes typed with Western stops."""
+        if self._match["marks"][-1] == "…" or self._match["marks"].endswith(".."):
+            return False
+        around = self._before[-1] + self._next_character
+        return bool(re.fullmatch(f"[{HAN_AND_KANA}]{{2}}", around))
+
+    def _ellipsis_ends_sentence(self) -> bool | None:
+        if not self._next_character.isupper():
+            return "¿" in self._match["openers"]
+        return self._next_word_is_not(frozenset({"I"}))
+
+    def _full_stop_ends_sentence(self) -> bool | None:
+        following = self._next_character
+        word = re.sub(r"^[\d:]+(?=[^\d:.,])", "", self._word) if "." in self._word else self._word
+        if self._match["openers"].endswith(("¿", "¡")):
+            return True
+        if _listed(word, vocabulary.TRAILING):
+            if not following.isupper() or re.fullmatch(_OPENING_TIME, self._before):
+                return False
+            return self._next_word_is_not(vocabulary.AFTER_TIME)
+        if (
+            _listed(word, vocabulary.BEFORE_NAME)
+            or re.fullmatch(_INITIALS, word)
+            or self._follows_letter()
+            or self._follows_street()
+            or self._follows_ordinal()
+        ):
+            return self._next_word_opens_sentence()
+        if _listed(word, vocabulary.BEFORE_NUMBER) and (following.isdigit() or following == "#"):
+            return False
+        if following.islower():
+            return self._lower_case_opens_sentence()
+        if word.isdigit() and len(word) <= 2:
+            return self._next_word_is_not(vocabulary.AFTER_ORDINAL)
+        return True
+
+    def _lower_case_opens_sentence(self) -> bool | None:
+        if self._match["closers"]:
+            return False
+        # A short word may be an abbreviation that is not listed, unless nothing has capitals.
+        if len(self._word) > 5 or (self._before.islower() and not self._word.isdigit()):
+            return True
+        if not self._match["word"].islower():  # "iPhone"
+            return True
+        return False if self._match["after"] else None
+
+    def _follows_letter(self) -> bool:
+        # One Hangul or Han character is a whole word.
+        return len(self._word) == 1 and self._word.isalpha() and self._word < "\u1100"
+
+    def _follows_street(self) -> bool:
+        """Tell "12 Oak Dr." from "Ask Dr. Oak"."""
+        street = r"\b(?:\d+|on|onto|to|at|off)(?: [A-Z0-9]\w*+){1,3} Dr\Z"
+        return self._word == "Dr" and bool(re.search(street, self._before))
+
+    def _follows_ordinal(self) -> bool:
+        return (
+            self._word.isdigit()
+            and len(self._word) <= 3
+            and _listed(self._previous, vocabulary.BEFORE_ORDINAL)
+            and "I am " not in self._before
+        )
+
+    def _next_word_opens_sentence(self) -> bool | None:
+        word, after = self._match["word"], self._match["after"]
+        if not after:
+            return None
+        is_initial = len(word) == 1 and after == "."
+        return word in vocabulary.OPENERS and not is_initial
+
+    def _next_word_is_not(self, words: frozenset[str]) -> bool | None:
+        word = self._match["word"]
+        if self._match["after"]:
+            return word not in words
+        return None if any(other.startswith(word) for other in words) else True
+
+
+def _listed(word: str, words: frozenset[str]) -> bool:
+    return word in words or word.lower() in words
