@@ -76,7 +76,7 @@ class SentenceSplitter:
                     return end
                 self._scanned = len(held) - len(held.lstrip())
             else:
-                stop = Stop(held, index)
+                stop = Stop.at(held, index)
                 verdict = stop.ends_sentence()
                 if verdict:
                     return stop.end

@@ -54,4 +54,6 @@ def _is_said(stars: re.Match[str], before: str, after: str) -> bool:
         return True
     if stars[0] != "*" or before != " ":
         return False
-    return after in ".,?" or (after.isdigit() and stars.string.find("*", stars.end()) < 0)
+    following = stars.string.find("*", stars.end())
+    is_closed = following > 0 and stars.string[following - 1] != " "
+    return after in ".,?" or (after.isdigit() and not is_closed)

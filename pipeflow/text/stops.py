@@ -5,6 +5,9 @@ changes a True or a False, which is why chunking makes no difference to the spli
 """
 
 import re
+from typing import Self
+
+import attrs
 
 from pipeflow.text import vocabulary
 from pipeflow.text.patterns import ALPHANUMERIC, CLOSING, EMOJI_RUN, HAN_AND_KANA, OPENING
@@ -31,20 +34,29 @@ _INITIALS = r"(?:[^\W\d_]{1,2}\.)+[^\W\d_]{1,2}"
 _OPENING_TIME = r"\s*(?:At|By|Around|After|Before|Until|From) [\d:]+ ?[ap]\.m"
 
 
+@attrs.define(eq=False, repr=False)
 class Stop:
-    """The stop at `index` in `text`, which begins where the sentence does."""
+    """A run of stops, with the text around it."""
 
-    __slots__ = ("_before", "_match", "_previous", "_word", "end")
+    _match: re.Match[str]
+    _before: str  # the sentence so far
+    _word: str  # the word that the stop is attached to, if any
+    _previous: str  # the word before that
 
-    def __init__(self, text: str, index: int) -> None:
+    @classmethod
+    def at(cls, text: str, index: int) -> Self:
+        """Read the stop at `index` in `text`, which begins where the sentence does."""
         match = re.compile(_STOP).match(text, index)
         assert match is not None
-        self._match = match
-        self._before = text[:index]
-        *_, self._previous, token = "", "", *self._before.rsplit(None, 2)
+        before = text[:index]
+        *_, previous, token = "", "", *before.rsplit(None, 2)
         word = re.split(rf"[{OPENING}\"*_>—–-]", token)[-1].lstrip("'")
-        self._word = "" if self._before[-1:].isspace() else word
-        self.end = match.end("emoji")  # past the quotes, brackets and emoji that go with it
+        return cls(match, before, "" if before[-1:].isspace() else word, previous)
+
+    @property
+    def end(self) -> int:
+        """The index after the stop and the quotes, brackets and emoji that go with it."""
+        return self._match.end("emoji")
 
     @property
     def could_end_text(self) -> bool:
@@ -69,7 +81,7 @@ class Stop:
             return self._ends_without_space()
         if self._is_full_stop:
             return self._full_stop_ends_sentence()
-        if marks[-1] in ".…" and marks != ".":
+        if marks[-1] in ".…":
             return self._ellipsis_ends_sentence()
         return not (following.islower() and (match["closers"] or not self._before.islower()))
 
@@ -107,7 +119,7 @@ class Stop:
 
     def _full_stop_ends_sentence(self) -> bool | None:
         following = self._next_character
-        word = re.sub(r"^[\d:]+(?=[^\d:.,])", "", self._word) if "." in self._word else self._word
+        word = re.sub(r"^[\d:]+(?=[ap]\.m)", "", self._word)  # "9a.m"
         if self._match["openers"].endswith(("¿", "¡")):
             return True
         if _listed(word, vocabulary.TRAILING):

@@ -32,13 +32,13 @@ _WORD = rf"""(?x)
 """
 
 # Seconds, at an unhurried pace.
-_PER_WORD = 0.09
+_PER_WORD = 0.08
 _PER_CHARACTER = (
-    (r"\d", 0.36),
-    (r"[$€£¥₹%°&@+=]|\.(?=\w)", 0.4),
-    (r"[A-Z](?=[A-Z])", 0.1),  # on top of the letter's own time: capitals are often spelled out
+    (r"\d", 0.38),
+    (r"[$€£¥₹%°&@+=]|\.(?=\w)", 0.35),
+    (r"[A-Z](?=[A-Z])", 0.2),  # on top of the letter's own time: capitals are often spelled out
     (f"(?=\\w)[{HAN_AND_KANA}{HANGUL}]", 0.12),
-    (r"[^\W\d_]", 0.06),
+    (r"[^\W\d_]", 0.065),
 )
 _PAUSES = ((f"[{STOPS}]", 0.35), ("[,;:—–，、；：،]", 0.25))
 
@@ -190,11 +190,12 @@ class WordAligner:
                 return start + len(token)
             unit = self._letters[start : min(following, start + _LETTERS_AHEAD)]
             if unit.isdigit():
-                if self._unmatched and token in _WITHIN_NUMBERS:
-                    break
-            elif not any(_abbreviates(unit, said) for said in self._unmatched):
-                if not may_drop_word or _abbreviates(unit, token):
-                    break
+                is_over = not (self._unmatched and token in _WITHIN_NUMBERS)
+            else:
+                was_dropped = may_drop_word and not _abbreviates(unit, token)
+                is_over = was_dropped or any(_abbreviates(unit, said) for said in self._unmatched)
+            if not is_over:
+                break
             may_drop_word = False
         return 0
 

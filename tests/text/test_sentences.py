@@ -1,0 +1,153 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeflow.text.sentences import MAX_PIECE_LENGTH, SentenceSplitter
+
+# Model-labelled. A bar marks each place where a piece ends.
+CASES = [
+    "The bridge was built in 1931.| Mr. Okafor maintains it.",
+    "Ask Dr. Who about it.| He knows.",
+    "Deliver it to 7 Larch Dr.| Is anyone home?",
+    "It took 40 ms.| Nobody noticed.",
+    "Boarding is at 7 a.m. Tuesday.| Don't be late.",
+    "Call before 4 p.m. (Pacific) if you can.| Thanks.",
+    "The ferry goes at 10:15a.m.| Tickets are sold on board.",
+    "At 3 p.m. Nora will ring you.| Keep your phone on.",
+    "Pack socks, boots, etc.| Tents are provided.",
+    "It was signed by T. A. Brandt.| She left in June.",
+    "Go with plan B.| It is cheaper.",
+    "Write to the U.K. Treasury.| They reply quickly.",
+    "She has a Ph.D.| Her thesis was on bees.",
+    "Try a citrus, e.g. Meyer lemon.| Zest it first.",
+    "Use gate no. 12 after Oct. 3.| Gate 9 is shut.",
+    "I said no.| Nobody listened.",
+    "Add 2 doz. eggs.| Whisk them.",
+    "Pi is near 3.14.| Mail pi@maths.example.org.| Or see example.org/a?b=1.",
+    "It runs on .NET and weighs .5 kg.| Good.",
+    "That works.| iPhones are fine too.",
+    "hi there.| how are you?| good.",
+    "Well... maybe.| Hmm…| That's odd.",
+    "Oh... I see . . . so be it.",
+    'She shouted "Run!" and left.| "Why?"| Nobody knew.',
+    "(Dogs are welcome.)| [Cats too!]| Come along.",
+    "**Do not open it.**| *Really.*| Thanks.",
+    "Er sagte: „Komm morgen.“| Dann ging er.",
+    "Elle a dit : « Entrez. »| Mme. Roux est là ?| Oui !",
+    "Wir sind im 2. Stock, z. B. am 14. Juli.| Bis dann.",
+    "I am 30.| Tom is older.",
+    "El Sr. Vega llega a las 9 a. m.| ¿Lo espera?",
+    "Офис на ул. Мира.| Приходите.",
+    "Do this: 1. Lift the lid.| 2. Pour.",
+    "# Soup|\n\n- leeks|\n- salt|\r\n**3. Stir** well.|\n",
+    "Done! 🎉👩‍🍳| Enjoy it. 👍🏽",
+    "他说：“明天见。”|“好的！”|价格是3.5元。",
+    "「行きます。」と答えました。|本当?|はい。",
+    "네.| 알겠습니다.| 감사합니다.",
+    "डॉ. राव आज आएँगे।| धन्यवाद।",
+    "هل أنت بخير؟| د. سامي هنا.",
+    '<speed ratio="0.8"/>Pay $9.99.| Bye.',
+    '<sub alias="Hi. There!">Hello.</sub>|<break time="1s"/>Go on.',
+    "If a <b then stop.| Otherwise go.",
+]
+
+
+def split(chunks):
+    splitter = SentenceSplitter()
+    return [piece for chunk in chunks for piece in splitter.feed(chunk)] + splitter.flush()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_sentences_end_in_the_same_places_whole_or_a_character_at_a_time(case):
+    text = case.replace("|", "")
+    assert split([text]) == case.split("|")
+    assert split(text) == case.split("|")
+
+
+FRAGMENTS = [
+    *".!?…。」\"'“»«()*_<>/,:\n 😊‍你とAaI1¿",
+    *[". ", " .", "Dr", "p.m", "U.S", "No", "am 3", "Mai", "Monday", "The", "iPad", "word "],
+    *['<a b="', "</a>", "x" * 240, "y " * 120],
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=40).map("".join), st.data())
+def test_any_chunking_gives_the_same_pieces_and_loses_nothing(text, data):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
+    pieces = split([text])
+    assert "".join(pieces) == text
+    assert all(0 < len(piece) <= MAX_PIECE_LENGTH for piece in pieces)
+    assert split(text) == pieces
+    assert split(text[a:b] for a, b in pairwise([0, *cuts, len(text)])) == pieces
+
+
+@pytest.mark.parametrize(
+    ("text", "trigger"),
+    [
+        ("It rained.", " W"),
+        ("Really?", " Y"),
+        ("好。", "再"),
+        ("- milk", "\n"),
+        ("Plan B.", " It "),
+    ],
+)
+def test_a_sentence_is_released_by_the_first_character_that_settles_it(text, trigger):
+    splitter = SentenceSplitter()
+    assert splitter.feed(text + trigger[:-1]) == []
+    assert splitter.feed(trigger[-1]) == [text]
+
+
+@pytest.mark.parametrize(
+    "text", ["Hi.", "Hi! ", 'Say "yes."', "It is 42.", "Come at 5 p.m.", "好。"]
+)
+def test_a_final_stop_is_a_possible_end(text):
+    splitter = SentenceSplitter()
+    splitter.feed(text)
+    assert splitter.at_possible_end
+
+
+@pytest.mark.parametrize(
+    "text", ["", "Hi", "See Dr.", "Steps:\n2.", "Ask J.", "Es ist am 3.", "U.S. Th", '<a b="1.']
+)
+def test_unfinished_text_is_not_a_possible_end(text):
+    splitter = SentenceSplitter()
+    splitter.feed(text)
+    assert not splitter.at_possible_end
+
+
+def test_flush_returns_the_held_text_once():
+    splitter = SentenceSplitter()
+    splitter.feed("Bye.")
+    assert splitter.flush() == ["Bye."]
+    assert not splitter.at_possible_end
+    assert splitter.flush() == []
+
+
+def test_reset_discards_the_held_text():
+    splitter = SentenceSplitter()
+    splitter.feed("Ask Dr. Lund about it.")
+    splitter.reset()
+    assert splitter.feed("No. Go") == ["No."]
+
+
+@pytest.mark.parametrize("unit", ["a", ".", " ", "\n", "你", "A. ", '<a b="'])
+def test_little_is_held_of_text_with_no_boundary(unit):
+    splitter = SentenceSplitter()
+    for character in unit * 3000:
+        splitter.feed(character)
+    assert len("".join(splitter.flush())) < MAX_PIECE_LENGTH
+
+
+def test_overlong_text_breaks_at_a_clause_before_a_space():
+    clause = "on and " * 40 + "on,"
+    assert split([clause + " and on" * 50])[0] == clause
+
+
+def test_overlong_text_breaks_between_words_and_outside_tags():
+    pieces = split(['onward <mark name="a, b"/> ' * 100])
+    assert len(pieces) > 1
+    assert all(piece.startswith(" ") for piece in pieces[1:])
+    assert all(piece.count("<") == piece.count(">") for piece in pieces)
