@@ -3,17 +3,16 @@
 import os
 import wave
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from pipeflow.audio.convert import AudioConverter
+from pipeflow.audio.decoder import Decoder
 from pipeflow.audio.pcm import FULL_SCALE, SAMPLE_WIDTH, check_format, to_pcm
-from pipeflow.extras import needs_extra
 
-with needs_extra("files"):
-    import soundfile
+_MAX_WAV_DATA = 2**32 - 44  # The header counts bytes in 32 bits.
 
 
 class AudioFileError(ValueError):
@@ -24,19 +23,9 @@ class AudioFileError(ValueError):
 def _explained(action: str, path: Path) -> Iterator[None]:
     try:
         yield
-    except soundfile.LibsndfileError as error:
-        cause = error.error_string.removeprefix("Error : ").rstrip(".")
-        raise AudioFileError(f"Cannot {action} {path}: not audio, or damaged ({cause})") from error
-    except OSError as error:
-        raise AudioFileError(f"Cannot {action} {path}: {error.strerror or error}") from error
-    except ValueError as error:
-        raise AudioFileError(f"Cannot {action} {path}: {error}") from error
-
-
-class _Decoder(soundfile.SoundFile):  # type: ignore[misc]
-    def seekable(self) -> bool:
-        # Otherwise soundfile seeks after every read, and each seek puts a glitch in an MP3.
-        return False
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise AudioFileError(f"Cannot {action} {path}: {cause}") from error
 
 
 class AudioFileReader:
@@ -45,45 +34,61 @@ class AudioFileReader:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
         with _explained("read", self._path), ExitStack() as stack:
-            with self._path.open("rb") as file:
-                if not file.peek(1):
-                    raise ValueError("the file is empty")
-                os.lseek(file.fileno(), 0, 0)
-                self._decoder = stack.enter_context(_Decoder(os.dup(file.fileno())))
-            self.sample_rate: int = self._decoder.samplerate
-            self.num_channels: int = self._decoder.channels
+            file = stack.enter_context(self._path.open("rb"))
+            self._decoder = stack.enter_context(closing(Decoder(file)))
+            self.sample_rate = self._decoder.sample_rate
+            self.num_channels = self._decoder.num_channels
             check_format(self.sample_rate, self.num_channels)
-            if not self._decoder.frames:
+            # Not every header gives a length, so only decoding shows that there is audio.
+            self._ahead = self._decoder.read(1)
+            if not len(self._ahead):
                 raise ValueError("it holds no samples")
-            stack.pop_all()
+            self._opened = stack.pop_all()
 
     def read(self, seconds: float) -> bytes:
         """Return the next `seconds` of audio, or what is left. At the end, return `b""`."""
+        if not seconds > 0:
+            raise ValueError(f"seconds must be more than zero, not {seconds}")
+        count = max(1, round(seconds * self.sample_rate))
         with _explained("read", self._path):
-            samples = self._decoder.read(max(1, round(seconds * self.sample_rate)), "float32")
-        return to_pcm(np.nan_to_num(samples) * FULL_SCALE)
+            samples = np.concatenate((self._ahead, self._decoder.read(count)))
+        self._ahead = samples[count:].copy()
+        # A float file may hold any value at all.
+        return to_pcm(np.nan_to_num(samples[:count]).clip(-1, 1) * FULL_SCALE)
 
     def close(self) -> None:
-        self._decoder.close()
+        self._opened.close()
 
 
 class WavWriter:
-    """Writes PCM to a WAV file that is valid at every moment, so a crash loses nothing."""
+    """Writes PCM to a WAV file that is valid after every write, so a crash does not spoil it."""
 
     def __init__(self, path: str | os.PathLike[str], sample_rate: int, num_channels: int) -> None:
         self._path = Path(path)
-        self._whole_samples = AudioConverter(sample_rate, num_channels)
-        with _explained("write", self._path):
-            self._file = self._path.open("wb")
-        self._wav = wave.open(self._file, "wb")
-        self._wav.setparams((num_channels, SAMPLE_WIDTH, sample_rate, 0, "NONE", ""))
-        self.write(b"")
+        self._format = (sample_rate, num_channels)
+        self._whole_samples = AudioConverter(*self._format)
+        self._size = 0
+        with _explained("write", self._path), ExitStack() as stack:
+            self._file = stack.enter_context(self._path.open("wb"))
+            if not self._file.seekable():
+                raise ValueError("a WAV needs a regular file, not a pipe or a terminal")
+            self._wav = stack.enter_context(wave.open(self._file, "wb"))
+            self._wav.setparams((num_channels, SAMPLE_WIDTH, sample_rate, 0, "NONE", ""))
+            self._append(b"")
+            self._opened = stack.pop_all()
 
     def write(self, audio: bytes) -> None:
+        """Append `audio`. If it ends inside a sample, that sample waits for the next write."""
         with _explained("write", self._path):
-            self._wav.writeframes(audio)
-            self._file.flush()
+            self._append(self._whole_samples.convert(audio, *self._format))
 
     def close(self) -> None:
-        self._wav.close()
-        self._file.close()
+        with _explained("write", self._path):
+            self._opened.close()
+
+    def _append(self, audio: bytes) -> None:
+        if self._size + len(audio) > _MAX_WAV_DATA:
+            raise ValueError("a WAV file holds at most 4 GiB")
+        self._wav.writeframes(audio)  # This also updates the header.
+        self._file.flush()
+        self._size += len(audio)

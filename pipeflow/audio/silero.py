@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeflow.audio.pcm import Samples
-from pipeflow.audio.vad import VAD
+from pipeflow.audio.vad import VAD, WINDOW_MS
 from pipeflow.extras import needs_extra
 
 # Unless it sees this before it starts, onnxruntime reports its use to Microsoft.
@@ -19,7 +19,12 @@ with needs_extra("vad"):
 
 BUNDLED_MODEL = Path(__file__).parent / "weights" / "silero_vad.onnx"
 
-_STATE_SHAPE = (2, 1, 128)
+_BLANK_STATE = np.zeros((2, 1, 128), np.float32)
+_NO_LEAD = np.zeros(0, np.float32)
+# Over a long silence the model's state drifts until it misses quiet speech, so it starts afresh.
+_IDLE_PROBABILITY = 0.1
+_MAX_IDLE_WINDOWS = 10_000 // WINDOW_MS
+
 _loading = threading.Lock()
 
 
@@ -51,7 +56,9 @@ class SileroVAD(VAD):
         super().__init__(**settings)
         self._model = Path(model).absolute()
         self._session: onnxruntime.InferenceSession = None
-        self._forget()
+        self._state: Samples = _BLANK_STATE
+        self._lead: Samples = _NO_LEAD
+        self._idle_windows = 0
 
     def load(self) -> None:
         with _loading:  # Calls that begin together would each fill the cache.
@@ -62,21 +69,22 @@ class SileroVAD(VAD):
             self.load()
         # The model wants each window led by the last eighth of the one before.
         overlap = len(window) // 8
-        if len(self._lead) != overlap:  # The first window at this rate.
-            self._state = np.zeros(_STATE_SHAPE, np.float32)
+        first_at_this_rate = len(self._lead) != overlap
+        if first_at_this_rate or self._idle_windows >= _MAX_IDLE_WINDOWS:
+            self._idle_windows = 0
+            self._state = _BLANK_STATE
             self._lead = np.zeros(overlap, np.float32)
         inputs = {
             "input": np.concatenate((self._lead, window))[None],
             "state": self._state,
             "sr": np.array(sample_rate, np.int64),
         }
-        probability, self._state = self._session.run(None, inputs)
+        output, self._state = self._session.run(None, inputs)
         self._lead = window[-overlap:]
-        return float(probability[0, 0])
+        probability = float(output[0, 0])
+        self._idle_windows = self._idle_windows + 1 if probability < _IDLE_PROBABILITY else 0
+        return probability
 
     def reset(self) -> None:
         super().reset()
-        self._forget()
-
-    def _forget(self) -> None:
-        self._lead: Samples = np.zeros(0, np.float32)
+        self._lead = _NO_LEAD
