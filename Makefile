@@ -1,0 +1,23 @@
+# Needs only Python and make: uv goes in .tools, and installs what uv.lock lists in .venv.
+PYTHON ?= python3
+UV := .tools/bin/uv
+
+.PHONY: demo test lint setup
+
+demo: setup
+	.venv/bin/pipeflow talk --say "What is the capital of France?" -o reply.wav
+
+test: setup
+	.venv/bin/pytest
+
+lint: setup
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+setup: $(UV)
+	$(UV) sync --locked --extra local --python $(PYTHON)
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv==0.14.0
