@@ -1,0 +1,11 @@
+"""Speech and language models that run on this machine's CPU, off the event loop."""
+
+from pipeflow.extras import needs_extra
+
+with needs_extra("local"):
+    from pipeflow.services.local.models.chat import ChatModel
+    from pipeflow.services.local.models.source import ModelError
+    from pipeflow.services.local.models.voice import PiperVoice
+    from pipeflow.services.local.models.whisper import Whisper
+
+__all__ = ["ChatModel", "ModelError", "PiperVoice", "Whisper"]

@@ -1,0 +1,110 @@
+"""Text generation with a small instruction-tuned model of the Llama architecture."""
+
+import math
+import operator
+import os
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from itertools import takewhile
+from threading import Event
+
+import attrs
+from tokenizers.decoders import DecodeStream
+
+from pipeflow.services.local.models.convert import converted
+from pipeflow.services.local.models.decoder import LANES, Decoder
+from pipeflow.services.local.models.loading import load_once
+from pipeflow.services.local.models.source import Source
+from pipeflow.services.local.models.template import (
+    NEXT_TURN,
+    ChatTemplate,
+    Message,
+    system_messages,
+)
+from pipeflow.services.local.models.worker import Worker
+
+# Reading a prompt can't be interrupted, and takes time and memory by the square of its length.
+_MAX_WINDOW = 2048
+
+
+@attrs.frozen(eq=False)
+class ChatModel:
+    """A chat model, shared by every call in the process. `window` is its context, in tokens."""
+
+    window: int
+    _template: ChatTemplate
+    _decoder: Decoder
+    _worker: Worker = attrs.field(factory=lambda: Worker("chat", LANES), init=False)
+
+    @staticmethod
+    async def load(
+        model: str | os.PathLike[str] = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    ) -> "ChatModel":
+        """Load safetensors weights from the hub or a folder."""
+        return await load_once(_build, model)
+
+    async def generate(
+        self, messages: Sequence[Message], *, max_tokens: int, temperature: float
+    ) -> AsyncGenerator[str]:
+        """Yield the reply in pieces. Closing the generator stops the model."""
+        _check(messages, max_tokens, temperature)
+        messages = [dict(message) for message in messages]  # The caller's may change meanwhile.
+        limit = self.window - min(max_tokens, self.window // 4)
+
+        def reply(emit: Callable[[str], None], abandoned: Event) -> None:
+            prompt = self._template.fit(messages, limit)
+            text = DecodeStream(skip_special_tokens=True)
+
+            def on_token(token: int) -> bool:
+                if piece := text.step(self._template.tokenizer, token):
+                    emit(piece)
+                return abandoned.is_set()
+
+            # Every call of an agent starts with the same instructions.
+            instructions = self._template.encode([*system_messages(messages), NEXT_TURN])
+            self._decoder.cache(prompt, _common_length(instructions, prompt))
+            if not abandoned.is_set():
+                room = min(max_tokens, self.window - len(prompt))
+                self._decoder.generate(prompt, room, temperature, on_token)
+
+        said = []
+        async with aclosing(self._worker.stream(reply)) as pieces:
+            async for piece in pieces:
+                said.append(piece)
+                yield piece
+        self._worker.start(lambda: self._read_ahead(messages, "".join(said), limit))
+
+    def _read_ahead(self, messages: Sequence[Message], reply: str, limit: int) -> None:
+        """Compute the start of the next turn's prompt while the caller listens to this reply."""
+        # An interruption may yet shorten the reply, so keep only what precedes any reply.
+        first, second = (
+            self._template.fit(
+                [*messages, {"role": "assistant", "content": text}, NEXT_TURN], limit
+            )
+            for text in (reply, f".{reply}")
+        )
+        self._decoder.cache(first, _common_length(first, second))
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    return sum(takewhile(bool, map(operator.eq, first, second)))
+
+
+def _check(messages: Sequence[Message], max_tokens: int, temperature: float) -> None:
+    if max_tokens < 1:
+        raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature must be 0 or more, not {temperature}")
+    if not messages:
+        raise ValueError("There are no messages to reply to")
+    for index, message in enumerate(messages):
+        for key in ("role", "content"):
+            if not isinstance(value := message.get(key), str):
+                raise TypeError(f"Message {index}'s {key} must be str, not {type(value).__name__}")
+
+
+def _build(source: Source) -> ChatModel:
+    folder = converted(source, "llama")
+    template = ChatTemplate.open(source)
+    window = min(_MAX_WINDOW, source.json("config.json")["max_position_embeddings"])
+    return ChatModel(window, template, Decoder(folder, template.tokenizer, template.end_ids))

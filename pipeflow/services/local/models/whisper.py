@@ -1,0 +1,106 @@
+"""Speech to text with Whisper."""
+
+import math
+import os
+import re
+from functools import partial
+from threading import Event
+
+import attrs
+import ctranslate2
+from tokenizers import Tokenizer
+
+from pipeflow.audio.pcm import FULL_SCALE, SAMPLE_WIDTH, to_samples
+from pipeflow.services.local.models.convert import converted
+from pipeflow.services.local.models.loading import load_once
+from pipeflow.services.local.models.mel import SAMPLE_RATE, log_mel
+from pipeflow.services.local.models.source import Source
+from pipeflow.services.local.models.worker import CORES_PER_JOB, Worker
+
+MAX_SECONDS = 30
+# Whisper was trained on 30 s windows, but is as accurate on 10 s in a fraction of the time.
+# With less, or with no silence after the speech, it repeats itself.
+_MIN_WINDOW = 10
+_TRAILING_SILENCE = 3
+# With whisper-base, speech scores under 0.35 and noise over 0.6.
+_NO_SPEECH = 0.5
+_MAX_LENGTH = 448
+# Up to three in a row are left alone, as are digits: people do say those.
+_LOOP = re.compile(r"(\D{2,200}?)\1{3,}")
+
+
+@attrs.frozen(eq=False)
+class Whisper:
+    """A Whisper model, shared by every call in the process."""
+
+    _model: ctranslate2.models.Whisper
+    _tokenizer: Tokenizer = attrs.field(repr=False)
+    _languages: frozenset[str] = attrs.field(repr=False)
+    _worker: Worker = attrs.field(factory=lambda: Worker("whisper"), init=False)
+
+    @staticmethod
+    async def load(model: str | os.PathLike[str] = "openai/whisper-base") -> "Whisper":
+        """Load safetensors weights from the hub or a folder."""
+        return await load_once(_build, model)
+
+    def check_language(self, language: str | None) -> None:
+        """Raise ValueError unless this is None or a known code, such as "en" or "en-GB"."""
+        if language is not None and _without_region(language) not in self._languages:
+            known = ", ".join(sorted(self._languages))
+            raise ValueError(f"This Whisper model has no language {language!r}; it knows {known}")
+
+    async def transcribe(self, audio: bytes, language: str | None = None) -> str:
+        """Return the words in 16 kHz mono 16-bit PCM, or "". None detects the language."""
+        self.check_language(language)
+        if len(audio) % SAMPLE_WIDTH:
+            raise ValueError(f"16-bit audio has an even number of bytes, not {len(audio)}")
+        if (seconds := len(audio) / SAMPLE_WIDTH / SAMPLE_RATE) > MAX_SECONDS:
+            raise ValueError(f"Whisper takes at most {MAX_SECONDS} s of audio, not {seconds:g} s")
+        return await self._worker.run(partial(self._transcribe, audio, language))
+
+    def _transcribe(self, audio: bytes, language: str | None, abandoned: Event) -> str:
+        samples = to_samples(audio)
+        samples /= FULL_SCALE
+        if not samples.any():
+            return ""
+        seconds = math.ceil(len(samples) / SAMPLE_RATE)
+        window = min(MAX_SECONDS, max(_MIN_WINDOW, seconds + _TRAILING_SILENCE))
+        features = log_mel(samples, self._model.n_mels, window)[None]
+        encoded = self._model.encode(ctranslate2.StorageView.from_array(features))
+        if abandoned.is_set():
+            return ""
+        [result] = self._model.generate(
+            encoded,
+            [self._prompt(encoded, language)],
+            beam_size=1,
+            # Half of this is for new tokens: more than anyone can say, but an end to any loop.
+            max_length=min(_MAX_LENGTH, 2 * (10 + 20 * seconds)),
+            return_no_speech_prob=True,
+        )
+        text = self._tokenizer.decode(result.sequences_ids[0])
+        if result.no_speech_prob > _NO_SPEECH or not any(map(str.isalnum, text)):
+            return ""
+        return _LOOP.sub(r"\1", text).strip()
+
+    def _prompt(self, encoded: ctranslate2.StorageView, language: str | None) -> list[str]:
+        if not self._model.is_multilingual:
+            return ["<|startoftranscript|>", "<|notimestamps|>"]
+        if language is None:
+            spoken, _ = self._model.detect_language(encoded)[0][0]
+        else:
+            spoken = f"<|{_without_region(language)}|>"
+        return ["<|startoftranscript|>", spoken, "<|transcribe|>", "<|notimestamps|>"]
+
+
+def _without_region(language: str) -> str:
+    return re.split("[-_]", language)[0].lower()
+
+
+def _build(source: Source) -> Whisper:
+    folder = converted(source, "whisper")
+    tokens = source.json("generation_config.json").get("lang_to_id") or ["<|en|>"]
+    return Whisper(
+        ctranslate2.models.Whisper(str(folder), intra_threads=CORES_PER_JOB),
+        Tokenizer.from_file(str(source.file("tokenizer.json"))),
+        frozenset(token.strip("<|>") for token in tokens),
+    )
