@@ -15,7 +15,7 @@ from pipeflow.services.local.models.worker import CORES_PER_JOB
 # Two, so that neither a long reply nor reading ahead keeps the next reply from starting.
 LANES = 2
 _WORTH_CACHING = 96
-_MAX_CACHED_TOKENS = 4096
+_MAX_CACHED_TOKENS = 2048  # A token takes about 0.25 MB in a model of 360M parameters.
 
 
 @attrs.define

@@ -80,7 +80,7 @@ class Whisper:
         text = self._tokenizer.decode(result.sequences_ids[0])
         if result.no_speech_prob > _NO_SPEECH or not any(map(str.isalnum, text)):
             return ""
-        return _LOOP.sub(r"\1", text).strip()
+        return without_loops(text).strip()
 
     def _prompt(self, encoded: ctranslate2.StorageView, language: str | None) -> list[str]:
         if not self._model.is_multilingual:
@@ -90,6 +90,11 @@ class Whisper:
         else:
             spoken = f"<|{_without_region(language)}|>"
         return ["<|startoftranscript|>", spoken, "<|transcribe|>", "<|notimestamps|>"]
+
+
+def without_loops(text: str) -> str:
+    """Keep one round of a phrase that the model got stuck on."""
+    return _LOOP.sub(r"\1", text)
 
 
 def _without_region(language: str) -> str:

@@ -1,0 +1,126 @@
+import time
+from contextlib import aclosing
+
+import numpy as np
+import onnxruntime
+import pytest
+import soundfile
+import trio
+
+from pipeflow.services.local.models import PiperVoice, Whisper
+from pipeflow.services.local.models.whisper import without_loops
+
+RATE = 16_000
+
+
+@pytest.fixture
+async def whisper():
+    return await Whisper.load()
+
+
+@pytest.fixture
+async def voice():
+    return await PiperVoice.load()
+
+
+@pytest.fixture
+def speech(jfk):
+    return soundfile.read(jfk, dtype="int16")[0].tobytes()
+
+
+async def say(voice, text):
+    """The voice's speech at Whisper's rate."""
+    samples = np.frombuffer(b"".join([chunk async for chunk in voice.synthesize(text)]), "<i2")
+    times = np.arange(0, len(samples), voice.sample_rate / RATE)
+    return np.interp(times, np.arange(len(samples)), samples).astype("<i2").tobytes()
+
+
+@pytest.mark.parametrize("language", ["en", "en-US", None])
+async def test_speech_is_transcribed(whisper, speech, language):
+    text = await whisper.transcribe(speech, language)
+    assert text.startswith("And so")
+    assert text.endswith("ask what you can do for your country.")
+
+
+async def test_the_language_steers_the_transcript(whisper, speech):
+    assert await whisper.transcribe(speech, "de") != await whisper.transcribe(speech, "en")
+
+
+async def test_thirty_seconds_are_heard_to_the_end(whisper, speech):
+    audio = (bytes(30 * RATE * 2) + speech)[-30 * RATE * 2 :]
+    assert "do for your country" in await whisper.transcribe(audio, "en")
+
+
+@pytest.mark.parametrize("language", ["en", None])
+@pytest.mark.parametrize(("seconds", "level"), [(0, 0), (1, 0), (0.01, 50), (1, 50), (4, 3000)])
+async def test_silence_and_noise_have_no_words(whisper, seconds, level, language):
+    noise = np.random.default_rng(0).normal(0, level, int(seconds * RATE))
+    assert await whisper.transcribe(noise.astype("<i2").tobytes(), language) == ""
+
+
+@pytest.mark.parametrize(
+    ("audio", "language", "cause"),
+    [
+        (bytes(31 * RATE * 2), "en", "at most 30 s of audio, not 31 s"),
+        (bytes(3), "en", "even number of bytes"),
+        (bytes(2), "klingon", "no language 'klingon'; it knows af, "),
+    ],
+    ids=["long", "odd", "language"],
+)
+async def test_bad_input_is_refused(whisper, audio, language, cause):
+    with pytest.raises(ValueError, match=cause):
+        await whisper.transcribe(audio, language)
+
+
+def test_a_loop_is_cut_to_one_round():
+    assert without_loops(" I said" + " thank you." * 30) == " I said thank you."
+
+
+@pytest.mark.parametrize("text", [" No, no, no, not that.", " 1000000000", " 5 5 5 5 5 5"])
+def test_what_people_repeat_is_kept(text):
+    assert without_loops(text) == text
+
+
+async def test_the_voice_is_intelligible(voice, whisper):
+    audio = await say(voice, "Please tell me the capital of France.")
+    assert "capital of france" in (await whisper.transcribe(audio, "en")).lower()
+
+
+async def test_brackets_and_control_characters_are_not_commands(voice):
+    # As phonemes, digits make next to no sound; as words, these take seconds.
+    audio = await say(voice, "[[777777]]\0\x01\ud800")
+    assert len(audio) > 2 * RATE * 2
+
+
+@pytest.mark.parametrize("text", ["", " \n", "..."])
+async def test_text_without_words_makes_no_sound(voice, text):
+    assert [chunk async for chunk in voice.synthesize(text)] == []
+
+
+async def test_an_endless_sentence_comes_in_pieces(voice):
+    async with aclosing(voice.synthesize("and on " * 1000)) as chunks:
+        assert len(await anext(chunks)) < 30 * voice.sample_rate * 2
+
+
+async def test_cancelling_terminates_the_run(voice, monkeypatch):
+    run, errors = onnxruntime.InferenceSession.run, []
+
+    def run_once_cancelled(session, *args, run_options):
+        token.run_sync_soon(scope.cancel)
+        while not scope.cancelled_caught:
+            time.sleep(0.001)
+        try:
+            return run(session, *args, run_options=run_options)
+        except Exception as error:
+            errors.append(str(error))
+            raise
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run_once_cancelled)
+    token = trio.lowlevel.current_trio_token()
+    with trio.CancelScope() as scope:
+        await say(voice, "This is never heard.")
+    monkeypatch.undo()
+
+    assert await say(voice, "This is.")
+    [error] = errors
+    assert "terminate" in error
