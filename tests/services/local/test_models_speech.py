@@ -1,3 +1,4 @@
+import shutil
 import time
 from contextlib import aclosing
 
@@ -29,9 +30,12 @@ def speech(jfk):
 
 
 async def say(voice, text):
-    """The voice's speech at Whisper's rate."""
     samples = np.frombuffer(b"".join([chunk async for chunk in voice.synthesize(text)]), "<i2")
-    times = np.arange(0, len(samples), voice.sample_rate / RATE)
+    return at_whispers_rate(samples, voice.sample_rate)
+
+
+def at_whispers_rate(samples, rate):
+    times = np.arange(0, len(samples), rate / RATE)
     return np.interp(times, np.arange(len(samples)), samples).astype("<i2").tobytes()
 
 
@@ -72,8 +76,20 @@ async def test_bad_input_is_refused(whisper, audio, language, cause):
         await whisper.transcribe(audio, language)
 
 
+async def test_a_short_phrase_is_heard_once(tmp_path):
+    if not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng")
+    await trio.run_process(
+        ["espeak-ng", "-w", tmp_path / "a.wav", "What is the capital of France?"]
+    )
+    audio = bytes(6400) + at_whispers_rate(*soundfile.read(tmp_path / "a.wav", dtype="int16"))
+    tiny = await Whisper.load("openai/whisper-tiny")
+    assert (await tiny.transcribe(audio + bytes(9600), "en")).count("capital") == 1
+
+
 def test_a_loop_is_cut_to_one_round():
     assert without_loops(" I said" + " thank you." * 30) == " I said thank you."
+    assert without_loops(" 1 2" + " 4" * 80) == " 1 2 4"
 
 
 @pytest.mark.parametrize("text", [" No, no, no, not that.", " 1000000000", " 5 5 5 5 5 5"])

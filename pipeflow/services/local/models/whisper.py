@@ -10,7 +10,7 @@ import attrs
 import ctranslate2
 from tokenizers import Tokenizer
 
-from pipeflow.audio.pcm import FULL_SCALE, SAMPLE_WIDTH, to_samples
+from pipeflow.audio.pcm import FULL_SCALE, SAMPLE_WIDTH, Samples, to_samples
 from pipeflow.services.local.models.convert import converted
 from pipeflow.services.local.models.loading import load_once
 from pipeflow.services.local.models.mel import SAMPLE_RATE, log_mel
@@ -19,14 +19,14 @@ from pipeflow.services.local.models.worker import CORES_PER_JOB, Worker
 
 MAX_SECONDS = 30
 # Whisper was trained on 30 s windows, but is as accurate on 10 s in a fraction of the time.
-# With less, or with no silence after the speech, it repeats itself.
+# With less, or with no silence after the speech, it often repeats itself.
 _MIN_WINDOW = 10
 _TRAILING_SILENCE = 3
 # With whisper-base, speech scores under 0.35 and noise over 0.6.
 _NO_SPEECH = 0.5
 _MAX_LENGTH = 448
-# Up to three in a row are left alone, as are digits: people do say those.
-_LOOP = re.compile(r"(\D{2,200}?)\1{3,}")
+# People do say a phrase three times in a row, and a digit many more.
+_LOOP = re.compile(r"(\D{2,200}?)\1{3,}|(.{1,200}?)\2{16,}")
 
 
 @attrs.frozen(eq=False)
@@ -65,6 +65,12 @@ class Whisper:
             return ""
         seconds = math.ceil(len(samples) / SAMPLE_RATE)
         window = min(MAX_SECONDS, max(_MIN_WINDOW, seconds + _TRAILING_SILENCE))
+        text = self._listen(samples, window, language, abandoned)
+        if window < MAX_SECONDS and _starts_over(text) and not abandoned.is_set():
+            text = self._listen(samples, MAX_SECONDS, language, abandoned)
+        return without_loops(text).strip()
+
+    def _listen(self, samples: Samples, window: int, language: str | None, abandoned: Event) -> str:
         features = log_mel(samples, self._model.n_mels, window)[None]
         encoded = self._model.encode(ctranslate2.StorageView.from_array(features))
         if abandoned.is_set():
@@ -74,13 +80,13 @@ class Whisper:
             [self._prompt(encoded, language)],
             beam_size=1,
             # Half of this is for new tokens: more than anyone can say, but an end to any loop.
-            max_length=min(_MAX_LENGTH, 2 * (10 + 20 * seconds)),
+            max_length=min(_MAX_LENGTH, 2 * (30 + 20 * len(samples) // SAMPLE_RATE)),
             return_no_speech_prob=True,
         )
         text = self._tokenizer.decode(result.sequences_ids[0])
         if result.no_speech_prob > _NO_SPEECH or not any(map(str.isalnum, text)):
             return ""
-        return without_loops(text).strip()
+        return text
 
     def _prompt(self, encoded: ctranslate2.StorageView, language: str | None) -> list[str]:
         if not self._model.is_multilingual:
@@ -92,9 +98,15 @@ class Whisper:
         return ["<|startoftranscript|>", spoken, "<|transcribe|>", "<|notimestamps|>"]
 
 
+def _starts_over(text: str) -> bool:
+    """Whether the second sentence repeats the first, which a short window can cause."""
+    first, second, *_ = [*re.split(r"[.?!。？！]", text), ""]
+    return bool(second.strip()) and first.strip().startswith(second.strip())
+
+
 def without_loops(text: str) -> str:
     """Keep one round of a phrase that the model got stuck on."""
-    return _LOOP.sub(r"\1", text)
+    return _LOOP.sub(r"\1\2", text)
 
 
 def _without_region(language: str) -> str:
