@@ -1,0 +1,5 @@
+import sys
+
+from pipeflow.cli import main
+
+sys.exit(main())

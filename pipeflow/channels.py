@@ -1,0 +1,305 @@
+"""Combinators: each wraps one or more `trio.abc.SendChannel`s and is one itself.
+
+They know nothing of frames. `flush` sends on whatever is held, `aclose` flushes and then closes,
+and `reset` discards; all three reach through a whole composition. Unlike trio's own channels, a
+combinator checkpoints only if the channel that it sends to does.
+"""
+
+import inspect
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Generic, Protocol, TypeVar
+
+import trio
+from trio.abc import SendChannel
+
+__all__ = [
+    "ChannelFullError",
+    "Collect",
+    "Combinator",
+    "FanOut",
+    "Filter",
+    "Gate",
+    "KeepLatest",
+    "Map",
+    "Regroup",
+    "Route",
+    "Sink",
+]
+
+T = TypeVar("T")
+U = TypeVar("U")
+T_contra = TypeVar("T_contra", contravariant=True)
+U_co = TypeVar("U_co", covariant=True)
+
+Keep = Callable[[Any], bool]
+
+
+class ChannelFullError(Exception):
+    """A combinator was asked to hold more than its limit."""
+
+
+def _nothing(_: object) -> bool:
+    return False
+
+
+class Combinator(SendChannel[T]):
+    """The base. A subclass writes `accept` and, if it holds items, `release` and `discard`."""
+
+    def __init__(self, *targets: SendChannel[Any]) -> None:
+        for target in targets:
+            if not isinstance(target, SendChannel):
+                raise TypeError(f"expected a trio SendChannel, got {type(target).__name__}")
+        self._targets = targets
+        self._closed = False
+
+    async def accept(self, item: T) -> None:
+        raise NotImplementedError
+
+    async def release(self) -> None:
+        """Send on what this combinator itself holds."""
+
+    def discard(self, keep: Keep) -> None:
+        """Forget what this combinator itself holds, except what `keep` approves."""
+
+    async def send(self, value: T) -> None:
+        if self._closed:
+            raise trio.ClosedResourceError
+        await self.accept(value)
+
+    async def flush(self) -> None:
+        await self.release()
+        for target in self._targets:
+            if isinstance(target, Combinator):
+                await target.flush()
+
+    def reset(self, keep: Keep = _nothing) -> None:
+        self.discard(keep)
+        for target in self._targets:
+            if isinstance(target, Combinator):
+                target.reset(keep)
+
+    async def aclose(self) -> None:
+        if self._closed:
+            return
+        try:
+            # Everything is flushed before anything closes, since branches may share a target.
+            await self.flush()
+        finally:
+            await self._close()
+
+    async def _close(self) -> None:
+        self._closed = True
+        await _close_each(self._targets)
+
+
+async def _close_each(targets: tuple[SendChannel[Any], ...]) -> None:
+    if targets:
+        first = targets[0]
+        try:
+            await (first._close() if isinstance(first, Combinator) else first.aclose())
+        finally:  # a cancelled `aclose` must still close every target
+            await _close_each(targets[1:])
+
+
+class Sink(Combinator[T]):
+    """Ends a composition by awaiting `consume(item)`."""
+
+    def __init__(self, consume: Callable[[T], Awaitable[object]]) -> None:
+        super().__init__()
+        self._consume = consume
+
+    async def accept(self, item: T) -> None:
+        await self._consume(item)
+
+
+class Map(Combinator[T], Generic[T, U]):
+    """Sends on `function(item)`. The function may be async."""
+
+    def __init__(self, function: Callable[[T], U | Awaitable[U]], into: SendChannel[U]) -> None:
+        super().__init__(into)
+        self._function, self._into = function, into
+
+    async def accept(self, item: T) -> None:
+        result: Any = self._function(item)
+        await self._into.send(await result if inspect.iscoroutine(result) else result)
+
+
+class Filter(Combinator[T]):
+    """Sends on the items that `predicate` approves."""
+
+    def __init__(self, predicate: Callable[[T], bool], into: SendChannel[T]) -> None:
+        super().__init__(into)
+        self._predicate, self._into = predicate, into
+
+    async def accept(self, item: T) -> None:
+        if self._predicate(item):
+            await self._into.send(item)
+
+
+class Route(Combinator[T]):
+    """Sends the items that `predicate` approves to `into`, and the rest to `otherwise`."""
+
+    def __init__(
+        self, predicate: Callable[[T], bool], into: SendChannel[Any], otherwise: SendChannel[T]
+    ) -> None:
+        super().__init__(into, otherwise)
+        self._predicate, self._into, self._otherwise = predicate, into, otherwise
+
+    async def accept(self, item: T) -> None:
+        await (self._into if self._predicate(item) else self._otherwise).send(item)
+
+
+class FanOut(Combinator[T]):
+    """Sends each item to every target, in the order given."""
+
+    async def accept(self, item: T) -> None:
+        for target in self._targets:
+            await target.send(item)
+
+
+class Collect(Combinator[T]):
+    """Sends on, as one list, the items between a `start` item and an `end` item.
+
+    The markers are not in the list, and an empty list is not sent. With a `start`, items outside
+    a group are dropped, and a second start ends the group before it. At `limit` items, the group
+    so far is sent early.
+    """
+
+    def __init__(
+        self,
+        into: SendChannel[list[T]],
+        *,
+        start: Callable[[T], bool] | None = None,
+        end: Callable[[T], bool] = _nothing,
+        limit: int = 100_000,
+    ) -> None:
+        super().__init__(into)
+        self._into, self._start, self._end, self._limit = into, start, end, limit
+        self._opener: list[T] = []
+        self.items: list[T] = []
+
+    async def accept(self, item: T) -> None:
+        if self._start and self._start(item):
+            await self.release()
+            self._opener = [item]
+        elif self._end(item):
+            self._opener = []
+            await self.release()
+        elif self._opener or not self._start:
+            self.items.append(item)
+            if len(self.items) >= self._limit:
+                await self.release()
+
+    async def release(self) -> None:
+        group, self.items = self.items, []
+        if group:
+            try:
+                await self._into.send(group)
+            except trio.Cancelled:  # a cancelled send did not happen
+                self.items[:0] = group
+                raise
+
+    def discard(self, keep: Keep) -> None:
+        self._opener = list(filter(keep, self._opener))
+        self.items = list(filter(keep, self.items))
+
+
+class _Backlog(Combinator[T], Generic[T, U]):
+    """Sends held items one by one, in order, and loses none if it is cancelled."""
+
+    def __init__(self, into: SendChannel[U]) -> None:
+        super().__init__(into)
+        self._into = into
+        self._sending = False
+        self.held: deque[U] = deque()
+
+    async def _send_held(self, may_go_on: Callable[[], bool] = lambda: True) -> None:
+        if self._sending:  # by another task, which will get to these too
+            return
+        self._sending = True
+        try:
+            while self.held and may_go_on():
+                item = self.held.popleft()
+                try:
+                    await self._into.send(item)
+                except trio.Cancelled:
+                    self.held.appendleft(item)
+                    raise
+        finally:
+            self._sending = False
+
+    async def release(self) -> None:
+        await self._send_held()
+
+    def discard(self, keep: Keep) -> None:
+        self.held = deque(filter(keep, self.held))
+
+
+class Gate(_Backlog[T, T]):
+    """Holds items while it is closed. Holding more than `limit` raises `ChannelFullError`."""
+
+    def __init__(self, into: SendChannel[T], *, is_open: bool = False, limit: int = 10_000) -> None:
+        super().__init__(into)
+        self.is_open = is_open
+        self._limit = limit
+
+    async def accept(self, item: T) -> None:
+        if self.is_open and not (self.held or self._sending):
+            return await self._into.send(item)
+        if len(self.held) >= self._limit:
+            raise ChannelFullError(f"a gate already holds its limit of {self._limit:,} items")
+        self.held.append(item)
+        await self._send_held(lambda: self.is_open)
+
+    async def open(self) -> None:
+        """Send what is held, and let later items through."""
+        self.is_open = True
+        await self._send_held(lambda: self.is_open)
+
+    def shut(self) -> None:
+        self.is_open = False
+
+
+class KeepLatest(_Backlog[T, T]):
+    """Holds only the newest item, until `release`."""
+
+    async def accept(self, item: T) -> None:
+        self.held = deque([item])
+
+    async def release(self) -> None:
+        once = iter([True])
+        await self._send_held(lambda: next(once, False))
+        while len(self.held) > 1:
+            self.held.popleft()
+
+
+class Splitter(Protocol[T_contra, U_co]):
+    def feed(self, item: T_contra, /) -> Iterable[U_co]: ...
+    def flush(self) -> Iterable[U_co]: ...
+    def reset(self) -> None: ...
+
+
+class Regroup(_Backlog[T, U]):
+    """Cuts a stream in new places, such as tokens into sentences, as `splitter` decides."""
+
+    def __init__(self, splitter: Splitter[T, U], into: SendChannel[U]) -> None:
+        super().__init__(into)
+        self._splitter = splitter
+        self._last: list[T] = []
+
+    async def accept(self, item: T) -> None:
+        self._last = [item]
+        self.held.extend(self._splitter.feed(item))
+        if self.held:
+            await self._send_held()
+
+    async def release(self) -> None:
+        self.held.extend(self._splitter.flush())
+        await self._send_held()
+
+    def discard(self, keep: Keep) -> None:
+        # What the splitter holds can't be told apart, so it shares the fate of the last item.
+        if not any(map(keep, self._last)):
+            self._splitter.reset()
+            self.held.clear()

@@ -1,0 +1,1 @@
+"""What was said: the context, whose turn it is, sentences and tools."""

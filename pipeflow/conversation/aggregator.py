@@ -1,0 +1,123 @@
+"""What the user and assistant aggregators share: a context, and a turn's text on its way in."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+from attrs import define, evolve
+
+from pipeflow.channels import Collect, Sink
+from pipeflow.conversation.context import LLMContext
+from pipeflow.frames import (
+    Frame,
+    FrameDirection,
+    LLMContextFrame,
+    LLMMessagesAppendFrame,
+    TextFrame,
+)
+from pipeflow.frames.messages import Message
+from pipeflow.runtime.errors import not_a
+from pipeflow.runtime.events import call_sync_or_async
+from pipeflow.runtime.processor import FrameProcessor, FrameTypes
+from pipeflow.text.words import join_phrases
+
+
+@define
+class AggregatorParams:
+    # False stores each piece of text as a message of its own, as it arrives.
+    accumulate_text_parts: bool = True
+    # True puts a space between pieces. The caller's transcripts always get one.
+    expect_stripped_words: bool = False
+    # Called with (aggregator, frame) in place of keeping the frame's text.
+    custom_accumulate_callback: Callable[..., Any] | None = None
+    # Called with (aggregator) in place of adding the turn's message.
+    custom_append_callback: Callable[..., Any] | None = None
+
+
+class LLMContextAggregator(FrameProcessor):
+    """Applies the frames that change a context. Its subclasses also add the turns."""
+
+    handles: FrameTypes = (LLMMessagesAppendFrame,)
+    role: ClassVar[str] = "user"
+
+    def __init__(
+        self,
+        context: LLMContext | None = None,
+        params: AggregatorParams | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        if not isinstance(context, LLMContext | None):
+            raise TypeError(not_a("an LLMContext", context))
+        self._context = context or LLMContext()
+        self._params = params or AggregatorParams()
+        self._stored: list[tuple[str, list[Message]]] = []
+        self._storing = ""
+        self._turn: Collect[str] = Collect(Sink(self._store))
+
+    def __call__(self) -> Self:
+        """So that `pair.user()` is `pair.user`."""
+        return self
+
+    @property
+    def context(self) -> LLMContext:
+        return self._context
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, LLMMessagesAppendFrame) and not frame.applied:
+            self._context.add_messages(frame.messages)
+            await self.push_frame(evolve(frame, applied=True), direction)
+            if frame.run_llm:
+                await self._request_reply()
+        else:
+            await self.push_frame(frame, direction)
+
+    async def _request_reply(self) -> None:
+        await self.push_frame(LLMContextFrame(self._context))
+
+    # The callbacks in the params are documented with these two names and `_context`.
+
+    def _accumulate_text(self, text: str) -> None:
+        self._turn.items.append(text)
+
+    @property
+    def _accumulated_text(self) -> str:
+        return self._storing or self._joined(self._turn.items)
+
+    def _joined(self, parts: list[str]) -> str:
+        return join_phrases(parts) if self._params.expect_stripped_words else "".join(parts).strip()
+
+    async def _take_text(self, frame: TextFrame) -> None:
+        if callback := self._params.custom_accumulate_callback:
+            await call_sync_or_async(callback, self, frame)
+        else:
+            await self._turn.send(frame.text)
+        if not self._params.accumulate_text_parts:
+            await self._turn.flush()
+            await self._announce()
+
+    async def _store(self, parts: list[str]) -> None:
+        """Write a turn into the context. It does not wait, unless a custom callback does."""
+        if not (text := self._joined(parts)):
+            return
+        if callback := self._params.custom_append_callback:
+            self._storing, before = text, len(self._context.messages)
+            try:
+                await call_sync_or_async(callback, self)
+            finally:
+                self._storing = ""
+            self._stored.append((text, self._context.messages[before:]))
+        else:
+            self._stored.append((text, [self._add(text)]))
+
+    def _add(self, text: str) -> Message:
+        message = {"role": self.role, "content": text}
+        self._context.add_message(message)
+        return message
+
+    async def _announce(self) -> list[str]:
+        """Tell later stages what was stored since the last time, and return its text."""
+        stored, self._stored = self._stored, []
+        for _, messages in stored:
+            await self.push_frame(LLMMessagesAppendFrame(messages, applied=True))
+        return [text for text, _ in stored]

@@ -1,0 +1,145 @@
+"""Runs the tools that an LLM calls, and gives every call exactly one result."""
+
+import inspect
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import trio
+from attrs import define, field, frozen
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.frames import FunctionCallInProgressFrame, FunctionCallResultFrame
+from pipeflow.frames.messages import Message
+from pipeflow.runtime.processor import FrameProcessor
+
+RUNNING = {"status": "running", "note": "No result yet. Do not call it again."}
+CANCELLED = {"status": "cancelled", "note": "It was stopped, and may have had some effect."}
+TIMED_OUT = {"error": "It timed out, so whether it took effect is unknown."}
+
+
+@frozen
+class ToolCall:
+    """An LLM's request to run a tool. Without an `id`, it is given one."""
+
+    name: str
+    arguments: dict[str, Any] = field(factory=dict)
+    id: str = field(default="", eq=False)
+
+
+@frozen
+class RegisteredTool:
+    function: Callable[..., Any]
+    timeout: float
+    cancel_on_interruption: bool
+
+
+@define(eq=False)
+class _Running:
+    call: ToolCall
+    tool: RegisteredTool | None
+    message: Message
+    scope: trio.CancelScope = field(factory=trio.CancelScope)
+
+
+class ToolRunner:
+    """A call and its result message enter the context together, and the result is filled in
+    later. So the context is valid for a request at any moment, however the call ends.
+    """
+
+    def __init__(self, host: FrameProcessor, on_all_finished: Callable[[], None]) -> None:
+        self.tools: dict[str, RegisteredTool] = {}
+        self._host = host
+        self._on_all_finished = on_all_finished
+        self._running: list[_Running] = []
+
+    def is_waiting_at_end_of(self, context: LLMContext) -> bool:
+        """Whether the last thing to happen in `context` is a round that is still running."""
+        for message in reversed(context.messages):
+            if message["role"] != "tool":
+                break
+            if any(each.message is message for each in self._running):
+                return True
+        return False
+
+    def start(self, context: LLMContext, response: Message, calls: list[ToolCall]) -> None:
+        round_: list[_Running] = []
+        for call in calls:
+            result = {"role": "tool", "tool_call_id": call.id, "content": _as_content(RUNNING)}
+            round_.append(_Running(call, self.tools.get(call.name), result))
+        response["tool_calls"] = [_as_message_part(call) for call in calls]
+        context.add_messages([response, *(each.message for each in round_)])
+        self._running += round_
+        unfinished = set(round_)
+        for each in round_:
+            self._host.start_task(self._run, each, unfinished)
+
+    def interrupt(self) -> None:
+        for each in self._running:
+            if each.tool and each.tool.cancel_on_interruption:
+                each.scope.cancel()
+
+    def finish_within(self, seconds: float) -> None:
+        for each in self._running:
+            each.scope.deadline = min(each.scope.deadline, trio.current_time() + seconds)
+
+    async def _run(self, running: _Running, unfinished: set[_Running]) -> None:
+        call, host = running.call, self._host
+        result: Any = CANCELLED
+        try:
+            with running.scope:
+                await host.push_frame(
+                    FunctionCallInProgressFrame(call.name, call.id, call.arguments)
+                )
+                result = await self._result_of(call, running.tool)
+        finally:
+            running.message["content"] = _as_content(result)
+            self._running.remove(running)
+            unfinished.remove(running)
+        if not unfinished:
+            self._on_all_finished()
+        await host.push_frame(FunctionCallResultFrame(call.name, call.id, call.arguments, result))
+        await host.emit_event("on_tool_result", call, result)
+
+    async def _result_of(self, call: ToolCall, tool: RegisteredTool | None) -> Any:
+        if tool is None:
+            return {"error": f"There is no tool named {call.name!r}."}
+        try:
+            inspect.signature(tool.function).bind(**call.arguments)
+        except TypeError as error:
+            return {"error": f"Bad arguments: {error}."}
+        try:
+            with (
+                self._host.working(has_own_timeout=math.isfinite(tool.timeout)),
+                trio.move_on_after(tool.timeout),
+            ):
+                result = await _call(partial(tool.function, **call.arguments))
+                _as_content(result)  # a result that can't be stored is the tool's failure
+                return result
+        except Exception as error:
+            # Its text may hold secrets, so it goes to the log and not to the model.
+            await self._host.push_error(
+                f"the tool {call.name} raised {type(error).__name__}", error
+            )
+            return {"error": "The tool failed."}
+        return TIMED_OUT
+
+
+async def _call(function: Callable[[], Any]) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function()
+    result = await trio.to_thread.run_sync(lambda: [function()], abandon_on_cancel=True)
+    return await result[0] if inspect.isawaitable(result[0]) else result[0]
+
+
+def _as_content(result: Any) -> str:
+    return (
+        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    )
+
+
+def _as_message_part(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,73 @@
+"""When the caller's turn is over. No I/O and no clock: events in, a due time out.
+
+A turn opens when the caller starts to speak, or when their words arrive without warning. It is
+never due while they speak. Once they pause, it is due after:
+
+    an utterance is being transcribed    TRANSCRIPTION_LIMIT, in case the service is lost
+    speech has had no final text yet     transcript_timeout
+    otherwise                            silence
+"""
+
+import math
+
+from attrs import define
+
+TRANSCRIPTION_LIMIT = 60.0
+# Words that come unannounced this soon after a spoken turn are the rest of that turn.
+LATE_WORDS = 3.0
+
+
+@define
+class Turn:
+    silence: float
+    transcript_timeout: float
+
+    is_open: bool = False
+    speaking: bool = False
+    continues_last: bool = False
+    _spoken: bool = False
+    _awaits_words: bool = False
+    _transcribing: int = 0
+    _paused_at: float = 0.0
+    _spoken_turn_closed_at: float = -math.inf
+
+    @property
+    def due(self) -> float | None:
+        if self.speaking or not self.is_open:
+            return None
+        if self._transcribing:
+            return self._paused_at + TRANSCRIPTION_LIMIT
+        wait = self.transcript_timeout if self._awaits_words else 0
+        return self._paused_at + max(wait, self.silence)
+
+    def started_speaking(self) -> None:
+        self.is_open = self.speaking = self._spoken = self._awaits_words = True
+
+    def stopped_speaking(self, now: float) -> None:
+        self.speaking, self._paused_at = False, now
+
+    def began_transcribing(self) -> None:
+        self._transcribing += 1
+
+    def finished_transcribing(self) -> None:
+        self._transcribing = max(self._transcribing - 1, 0)
+        self._awaits_words = False
+
+    def got_guess(self) -> None:
+        self._awaits_words = True
+
+    def got_words(self, now: float) -> None:
+        self._awaits_words = False
+        if not self.is_open:
+            self.is_open, self._paused_at = True, now
+            self._spoken = self.continues_last = now <= self._spoken_turn_closed_at + LATE_WORDS
+
+    def got_typed_text(self) -> None:
+        if not self.is_open:
+            self.is_open, self._paused_at = True, -math.inf
+            self._awaits_words, self._transcribing = False, 0
+
+    def close(self, now: float, *, had_words: bool) -> None:
+        self._spoken_turn_closed_at = now if self._spoken and had_words else -math.inf
+        self.is_open = self.continues_last = self._spoken = self._awaits_words = False
+        self._transcribing = 0

@@ -1,0 +1,201 @@
+"""Turns what the caller says into one message and one request for each turn."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import ClassVar
+
+import trio
+from attrs import define
+
+from pipeflow.conversation.aggregator import AggregatorParams, LLMContextAggregator
+from pipeflow.conversation.assistant import LLMAssistantAggregator
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.turns import Turn
+from pipeflow.frames import (
+    CancelFrame,
+    EndFrame,
+    Frame,
+    FrameDirection,
+    InputTextRawFrame,
+    InterimTranscriptionFrame,
+    InterruptionFrame,
+    LLMContextFrame,
+    LLMRunFrame,
+    LLMTextFrame,
+    STTStartedFrame,
+    STTStoppedFrame,
+    TextFrame,
+    TTSTextFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+)
+from pipeflow.frames.messages import Message
+from pipeflow.runtime.timer import Timer
+from pipeflow.text.words import join_phrases
+
+# The longest that a turn waits for the interrupted reply before it to be stored.
+SETTLE_LIMIT = 10.0
+
+
+@define
+class LLMUserAggregatorParams(AggregatorParams):
+    """How the user aggregator stores text, and when it takes a turn to be over."""
+
+    # Seconds from user-stopped, which itself comes after the voice detector's own pause.
+    end_of_turn_silence: float = 0.3
+    # How long speech that has had no final transcript may keep the turn waiting for one.
+    transcript_timeout: float = 1.0
+
+
+class LLMUserAggregator(LLMContextAggregator):
+    """Interrupts the bot when a turn begins; stores the turn and asks for a reply when it ends."""
+
+    handles = (
+        *LLMContextAggregator.handles,
+        *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, STTStartedFrame, STTStoppedFrame),
+        *(TextFrame, InterimTranscriptionFrame, LLMRunFrame, LLMContextFrame),
+    )
+    takes_text_as_input = True
+    event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {"on_user_message": ("text",)}
+
+    def __init__(
+        self,
+        context: LLMContext | None = None,
+        params: LLMUserAggregatorParams | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        params = params or LLMUserAggregatorParams()
+        super().__init__(context, params, name=name)
+        self._state = Turn(params.end_of_turn_silence, params.transcript_timeout)
+        self._timer = Timer(self, self._end_turn)
+        self._may_answer = True
+        self._had_words = False
+        self._last_message: Message | None = None
+        self._answers_when_asked: int | None = None
+
+    @cached_property
+    def _assistant(self) -> LLMAssistantAggregator | None:
+        for each in self.pipeline.processors if self.pipeline else ():
+            if isinstance(each, LLMAssistantAggregator) and each.context is self._context:
+                return each
+        return None
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, EndFrame | CancelFrame):
+            await self._store_unfinished_turn()
+        elif isinstance(frame, LLMRunFrame):
+            await self._request_reply()
+        elif direction is FrameDirection.UPSTREAM or isinstance(frame, LLMTextFrame | TTSTextFrame):
+            await super().process_frame(frame, direction)
+        elif isinstance(frame, TextFrame):
+            await self._take_words(frame)
+        elif await self._note_signal(frame):
+            self._schedule_end()
+            await self.push_frame(frame)
+            if self.pipeline is None and isinstance(frame, UserStoppedSpeakingFrame):
+                await self._end_turn()  # no timer fires outside a pipeline
+        else:
+            if isinstance(frame, LLMContextFrame):
+                self._note_request()
+            await super().process_frame(frame, direction)
+
+    async def _note_signal(self, frame: Frame) -> bool:
+        if isinstance(frame, UserStartedSpeakingFrame):
+            self._state.started_speaking()
+            await self.push_frame(InterruptionFrame())
+        elif isinstance(frame, UserStoppedSpeakingFrame):
+            self._state.stopped_speaking(self._now())
+            self._may_answer = not self.is_ending
+        elif isinstance(frame, STTStartedFrame):
+            self._state.began_transcribing()
+        elif isinstance(frame, STTStoppedFrame):
+            self._state.finished_transcribing()
+        elif isinstance(frame, InterimTranscriptionFrame):
+            self._state.got_guess()
+        else:
+            return False
+        return True
+
+    async def _take_words(self, frame: TextFrame) -> None:
+        if not frame.text.strip():
+            return
+        was_open = self._state.is_open
+        if isinstance(frame, InputTextRawFrame):
+            self._state.got_typed_text()
+        else:
+            self._state.got_words(self._now())
+        if not was_open:
+            if not self._state.continues_last:
+                self._may_answer = not self.is_ending
+            await self.push_frame(InterruptionFrame())
+        if not self._params.accumulate_text_parts:
+            await self._let_reply_settle()
+        await self._take_text(frame)
+        if isinstance(frame, InputTextRawFrame) and not was_open:
+            await self._end_turn()
+        else:
+            self._schedule_end()
+
+    def _schedule_end(self) -> None:
+        if (due := self._state.due) is None:
+            self._timer.cancel()
+        else:
+            self._timer.set(due - self._now())
+
+    async def _end_turn(self) -> None:
+        await self._let_reply_settle()
+        due = self._state.due
+        if self.pipeline and (due is None or due > self._now() + 1e-9):
+            return  # the caller went on meanwhile
+        await self._turn.flush()
+        had_words, self._had_words = self._had_words, False
+        self._state.close(self._now(), had_words=had_words)
+        texts = await self._announce()
+        # A cough makes no turn, but it must not cost the caller the reply that it interrupted.
+        if self._may_answer and (had_words or self._is_unanswered()):
+            await self._request_reply()
+        for text in texts:
+            await self.emit_event("on_user_message", text)
+
+    async def _let_reply_settle(self) -> None:
+        if self.pipeline and self._assistant:
+            path = [each for each in self._assistant.hearing.path if each is not self]
+            with trio.move_on_after(SETTLE_LIMIT):
+                await self.pipeline.wait_until_quiet(path)
+
+    async def _store_unfinished_turn(self) -> None:
+        if self._assistant:
+            await self._assistant.store_reply()  # on cancellation, stages stop in no fixed order
+        await self._turn.flush()
+        for text in await self._announce():
+            await self.emit_event("on_user_message", text)
+
+    async def _request_reply(self) -> None:
+        self._note_request()
+        if not self._state.is_open:  # otherwise the end of the turn will ask
+            await super()._request_reply()
+
+    def _note_request(self) -> None:
+        self._answers_when_asked = self._assistant.answers if self._assistant else None
+
+    def _is_unanswered(self) -> bool:
+        return self._assistant is not None and self._assistant.answers == self._answers_when_asked
+
+    def _joined(self, parts: list[str]) -> str:
+        return join_phrases(parts)
+
+    async def _store(self, parts: list[str]) -> None:
+        self._had_words = self._had_words or bool(self._joined(parts))
+        await super()._store(parts)
+
+    def _add(self, text: str) -> Message:
+        last = self._last_message
+        if last and self._state.continues_last and self._context.messages[-1:] == [last]:
+            last["content"] = join_phrases([last["content"], text])
+            return {"role": self.role, "content": text}
+        self._last_message = super()._add(text)
+        return self._last_message
+
+    def _now(self) -> float:
+        return trio.current_time() if self.pipeline else 0.0  # there may be no trio run

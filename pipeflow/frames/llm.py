@@ -1,0 +1,63 @@
+"""Requests to an LLM, the shape of its response, and changes to its context."""
+
+from typing import TYPE_CHECKING, Any
+
+from attrs import define, field
+
+from pipeflow.frames.base import Frame, ReplyFrame
+from pipeflow.frames.messages import Message, checked_messages
+
+if TYPE_CHECKING:
+    from pipeflow.conversation.context import LLMContext
+
+
+@define(slots=False)
+class LLMContextFrame(ReplyFrame):
+    """Asks the LLM to reply to this context."""
+
+    context: "LLMContext"
+
+
+@define(slots=False)
+class LLMRunFrame(ReplyFrame):
+    """Asks the user aggregator for a reply to the context as it stands."""
+
+
+@define(slots=False)
+class LLMMessagesAppendFrame(Frame):
+    """Adds messages to the context or, once `applied`, announces that they were added."""
+
+    messages: list[Message] = field(converter=checked_messages)
+    run_llm: bool = False
+    applied: bool = False
+
+
+@define(slots=False)
+class LLMFullResponseStartFrame(ReplyFrame):
+    """Opens a response. Its heard text goes into `message`, beside any tool calls it makes."""
+
+    message: Message | None = field(default=None, eq=False, repr=False)
+
+
+@define(slots=False)
+class LLMFullResponseEndFrame(ReplyFrame):
+    """Closes a response."""
+
+
+@define(slots=False)
+class FunctionCallInProgressFrame(Frame):
+    """A tool has been called."""
+
+    function_name: str
+    tool_call_id: str
+    arguments: dict[str, Any]
+
+
+@define(slots=False)
+class FunctionCallResultFrame(Frame):
+    """A tool call has its result."""
+
+    function_name: str
+    tool_call_id: str
+    arguments: dict[str, Any]
+    result: Any

@@ -1,0 +1,111 @@
+"""Text, on its way from the caller and to the caller."""
+
+from typing import TYPE_CHECKING
+
+from attrs import define
+
+from pipeflow.frames.base import Frame, ReplyFrame, SystemFrame
+
+
+@define(slots=False)
+class TextFrame(Frame):
+    """Plain text. An interruption drops it unless it was made from a frame that survives."""
+
+    text: str
+
+    if not TYPE_CHECKING:  # annotated, it would become a field; bare, it would narrow the type
+        interruptible = None
+
+
+class UserTextFrame(TextFrame):
+    """The caller's words. They survive interruptions and are never spoken back."""
+
+    interruptible = False
+
+
+class InputTextRawFrame(UserTextFrame):
+    """Text that the caller typed: a whole turn."""
+
+
+@define(slots=False)
+class TranscriptionFrame(UserTextFrame):
+    """Final text for some of the caller's speech."""
+
+    user_id: str = ""
+    timestamp: str = ""
+    language: str | None = None
+
+
+@define(slots=False)
+class InterimTranscriptionFrame(Frame):
+    """A guess that a later frame replaces. Not a `TextFrame`, so no stage takes it for one."""
+
+    text: str
+
+
+@define(slots=False)
+class STTStartedFrame(SystemFrame):
+    """An utterance is being transcribed, so the turn should wait for it."""
+
+
+@define(slots=False)
+class STTStoppedFrame(Frame):
+    """That utterance's transcript, if it had one, has been pushed."""
+
+
+class LLMTextFrame(TextFrame):
+    """A piece of generated text."""
+
+    interruptible = True
+
+
+@define(slots=False)
+class TTSSpeakFrame(ReplyFrame):
+    """Say this text."""
+
+    text: str
+
+
+@define(slots=False)
+class TTSStartedFrame(ReplyFrame):
+    """Opens the speech of one reply."""
+
+
+@define(slots=False)
+class TTSStoppedFrame(ReplyFrame):
+    """Closes the speech of one reply."""
+
+
+class TTSTextFrame(TextFrame):
+    """Spoken text: a sentence ahead of its audio, or, from the output, a word once heard."""
+
+    interruptible = True
+
+
+@define(slots=False)
+class TTSWordTimingFrame(ReplyFrame):
+    """A provider's report that `word` ends `end` seconds into the current sentence's audio."""
+
+    word: str
+    end: float
+
+
+@define(slots=False)
+class TTSSentenceEndFrame(ReplyFrame):
+    """The current sentence has no more audio. If not `complete`, its synthesis broke off."""
+
+    complete: bool = True
+
+
+@define(slots=False)
+class ReplyEndFrame(Frame):
+    """From the output: no more of this reply will be heard."""
+
+    interrupted: bool = False
+
+
+@define(slots=False)
+class HeardFrame(SystemFrame):
+    """The output's report upstream of a frame of the reply that it released downstream."""
+
+    frame: Frame

@@ -1,0 +1,5 @@
+"""Processors, and the machinery that runs them.
+
+Authors of processors need `processor`; applications need `pipeline` or `worker`. Underneath, a
+`Run` holds one `Stage` for each processor, and each stage reads its own `Inbox`.
+"""

@@ -1,0 +1,75 @@
+"""Ends a pipeline in good order, or names the stage that won't let it."""
+
+from typing import TYPE_CHECKING
+
+import trio
+
+from pipeflow.frames import Delivery, EndFrame
+from pipeflow.runtime.link import DOWNSTREAM
+from pipeflow.runtime.work import Call
+
+if TYPE_CHECKING:
+    from pipeflow.runtime.run import Run
+
+
+class Drain:
+    """Hands `EndFrame` to one stage after another, each time the whole pipeline is quiet."""
+
+    def __init__(self, run: "Run", frame: EndFrame) -> None:
+        self._run = run
+        self._frame = frame
+        self._remaining = iter(run.stages)
+        self._watchdog = trio.CancelScope()
+
+    def begin(self) -> None:
+        run = self._run
+        run.timed = True
+        run.last_progress = trio.current_time()
+        run.nursery.start_soon(self._watch, run.last_progress + run.drain_limit)
+        self._mark_ending(0)
+        run.when_quiet(run.stages, self._advance)
+
+    def close(self) -> None:
+        self._watchdog.cancel()
+
+    def _mark_ending(self, first: int) -> None:
+        """Tell each stage that the pipeline is ending, behind the frames that came before."""
+        for stage in self._run.stages[first:]:
+            if stage.load:
+
+                async def reached(position: int = stage.position) -> None:
+                    self._run.stages[position].ending = True
+                    self._mark_ending(position + 1)
+
+                stage.receive(Call(reached), DOWNSTREAM, Delivery.ORDERED)
+                return
+            stage.ending = True
+
+    def _advance(self) -> None:
+        if self._run.stopping:
+            return
+        if stage := next(self._remaining, None):
+            stage.receive(self._frame, DOWNSTREAM, Delivery.ORDERED)
+            self._run.when_quiet(self._run.stages, self._advance)
+        else:
+            self._run.stop(self._frame)
+
+    async def _watch(self, limit: float) -> None:
+        run = self._run
+        with self._watchdog:
+            while not run.stopping:
+                now = trio.current_time()
+                if run.timed_jobs:
+                    run.last_progress = now
+                stalls_at = run.last_progress + run.drain_timeout
+                if now >= stalls_at:
+                    self._give_up(f"made no progress for {run.drain_timeout:g} s")
+                elif now >= limit:
+                    self._give_up(f"was still busy after {run.drain_limit:g} s")
+                else:
+                    await trio.sleep_until(min(stalls_at, limit))
+
+    def _give_up(self, problem: str) -> None:
+        # Stages before a stuck one may only be waiting for it, so blame the last.
+        stage = next(stage for stage in reversed(self._run.stages) if stage.busy)
+        stage.fail(f"{problem} {stage.activity} while the pipeline was ending")

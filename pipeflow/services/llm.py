@@ -1,0 +1,129 @@
+"""The base class of language models."""
+
+import uuid
+from collections.abc import AsyncGenerator, Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from attrs import evolve
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.tools import RegisteredTool, ToolCall, ToolRunner
+from pipeflow.frames import (
+    Frame,
+    FrameDirection,
+    HangUpFrame,
+    InterruptionFrame,
+    LLMContextFrame,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
+    LLMTextFrame,
+)
+from pipeflow.frames.messages import Message
+from pipeflow.runtime.timer import Timer
+from pipeflow.services.base import Service
+
+__all__ = ["LLMService", "ToolCall"]
+
+
+class LLMService(Service):
+    """A provider writes `generate`. Streaming, interruption and tool rounds are done here."""
+
+    handles = (LLMContextFrame,)
+    event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "on_request": ("context",),
+        "on_tool_result": ("call", "result"),
+    }
+
+    def __init__(
+        self, *, max_tool_rounds: int = 8, tool_time_after_hang_up: float = 10.0, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self.max_tool_rounds = max_tool_rounds
+        self.tool_time_after_hang_up = tool_time_after_hang_up
+        self._runner = ToolRunner(self, self._schedule_follow_up)
+        self._follow_up = Timer(self, self._tell_results, interruptible=True)
+        self._rounds = 0
+        # The context being answered. None after an interruption: the caller has the floor, and
+        # their turn's request will carry any results that come in meanwhile.
+        self._answering: LLMContext | None = None
+
+    def generate(self, context: LLMContext) -> AsyncGenerator[str | ToolCall, None]:
+        """Yield the response's text, piece by piece, and its tool calls."""
+        raise NotImplementedError(f"{self.name} must define generate()")
+
+    def register_function(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *,
+        timeout: float = 30.0,
+        cancel_on_interruption: bool = False,
+    ) -> None:
+        """Run `function(**arguments)` when the model calls `name`; a sync one, in a thread."""
+        if not callable(function):
+            raise TypeError(f"the tool {name!r} must be a function, not {type(function).__name__}")
+        self._runner.tools[name] = RegisteredTool(function, timeout, cancel_on_interruption)
+
+    def take_over_from(self, other: "LLMService") -> None:
+        """Share `other`'s tools, limits on them and event handlers, including any added later."""
+        self._runner.tools = other._runner.tools
+        self.max_tool_rounds = other.max_tool_rounds
+        self.tool_time_after_hang_up = other.tool_time_after_hang_up
+        for event in LLMService.event_signatures:
+            self.add_event_handler(event, partial(_relay, other, event))
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, LLMContextFrame):
+            self._answering, self._rounds = frame.context, 0
+            if not self._runner.is_waiting_at_end_of(frame.context):
+                await self._respond(frame.context)
+            return
+        if isinstance(frame, InterruptionFrame):
+            self._answering = None
+            self._follow_up.cancel()
+            self._runner.interrupt()
+            if isinstance(frame, HangUpFrame):
+                self._runner.finish_within(self.tool_time_after_hang_up)
+        await self.push_frame(frame, direction)
+
+    async def _respond(self, context: LLMContext) -> None:
+        self._follow_up.cancel()  # this request holds every result so far
+        response: Message = {"role": "assistant", "content": None}
+        calls: list[ToolCall] = []
+        has_text = False
+
+        async def take(piece: str | ToolCall) -> None:
+            nonlocal has_text
+            if isinstance(piece, ToolCall):
+                calls.append(piece if piece.id else evolve(piece, id=f"call_{uuid.uuid4().hex}"))
+            elif piece:
+                has_text = has_text or not piece.isspace()
+                await self.push_frame(LLMTextFrame(piece))
+
+        await self.emit_event("on_request", context)
+        await self.push_frame(LLMFullResponseStartFrame(response))
+        if await self._consume(self.generate(context), take):
+            if not (calls or has_text):
+                await self.push_error("the response had neither text nor a tool call")
+            elif calls and self._rounds >= self.max_tool_rounds:
+                await self.push_error(f"gave up after {self._rounds} tool rounds in one turn")
+            elif calls and not self.interruption_pending:
+                self._rounds += 1
+                self._runner.start(context, response, calls)
+        await self.push_frame(LLMFullResponseEndFrame())
+
+    def _schedule_follow_up(self) -> None:
+        if self._answering:
+            self._follow_up.set(0)
+
+    async def _tell_results(self) -> None:
+        assert self.pipeline is not None
+        # The model must know what the caller has heard so far, or it would say it again.
+        await self.pipeline.wait_until_quiet(self.pipeline.processors_after(self))
+        if self._answering and not self._runner.is_waiting_at_end_of(self._answering):
+            await self._respond(self._answering)
+
+
+async def _relay(to: LLMService, event: str, _emitter: LLMService, *args: Any) -> None:
+    await to.emit_event(event, *args)

@@ -1,0 +1,68 @@
+"""Whisper, a small LLM and Piper, on this machine's CPU: no key and no server."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.frames.messages import text_of
+from pipeflow.services.llm import LLMService
+from pipeflow.services.local.models import ChatModel, ModelError, PiperVoice, Whisper
+from pipeflow.services.stt import SegmentedSTTService
+from pipeflow.services.tts import TTSService
+
+__all__ = ["LocalLLMService", "ModelError", "PiperTTSService", "WhisperSTTService"]
+
+
+class WhisperSTTService(SegmentedSTTService):
+    """`model` is a Hugging Face name or a folder. A `language` of None detects it each time."""
+
+    def __init__(
+        self, model: str = "openai/whisper-base", *, language: str | None = "en", **options: Any
+    ) -> None:
+        super().__init__(sample_rate=16_000, **options)
+        self._model, self._language = model, language
+
+    async def setup(self) -> None:
+        self._whisper = await Whisper.load(self._model)
+        self._whisper.check_language(self._language)
+
+    async def transcribe(self, audio: bytes) -> str:
+        return await self._whisper.transcribe(audio, self._language)
+
+
+class LocalLLMService(LLMService):
+    """A Llama-style chat model. It reads `max_tokens` and `temperature`, and calls no tools."""
+
+    def __init__(self, model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", **options: Any) -> None:
+        super().__init__(**options)
+        self._model = model
+
+    async def setup(self) -> None:
+        self._chat = await ChatModel.load(self._model)
+
+    def generate(self, context: LLMContext) -> AsyncGenerator[str, None]:
+        messages = [
+            {"role": "system" if each["role"] == "developer" else each["role"], "content": text}
+            for each in context.messages
+            if (text := text_of(each))
+        ]
+        return self._chat.generate(
+            messages,
+            max_tokens=context.settings.get("max_tokens", 200),
+            temperature=context.settings.get("temperature", 0.0),
+        )
+
+
+class PiperTTSService(TTSService):
+    """`voice` is a name in rhasspy/piper-voices, or the path of an `.onnx` file."""
+
+    def __init__(self, voice: str = "en_US-ljspeech-medium", **options: Any) -> None:
+        super().__init__(**options)
+        self._voice_name = voice
+
+    async def setup(self) -> None:
+        self._voice = await PiperVoice.load(self._voice_name)
+        self.sample_rate = self._voice.sample_rate
+
+    def synthesize(self, text: str) -> AsyncGenerator[bytes, None]:
+        return self._voice.synthesize(text)

@@ -1,0 +1,26 @@
+"""Test frame sequences and whole calls on a virtual clock."""
+
+from pipeflow.conversation.tools import ToolCall
+from pipeflow.testing.caller import Caller
+from pipeflow.testing.calls import Call, ToolUse, chat, simulate_call
+from pipeflow.testing.frames import FrameLog, FrameRun, Pause, run_frames
+from pipeflow.testing.matching import At, assert_frames
+from pipeflow.testing.services import ScriptedLLM, ScriptedSTT, ScriptedTTS
+
+__all__ = [
+    "At",
+    "Call",
+    "Caller",
+    "FrameLog",
+    "FrameRun",
+    "Pause",
+    "ScriptedLLM",
+    "ScriptedSTT",
+    "ScriptedTTS",
+    "ToolCall",
+    "ToolUse",
+    "assert_frames",
+    "chat",
+    "run_frames",
+    "simulate_call",
+]

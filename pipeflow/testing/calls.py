@@ -1,0 +1,158 @@
+"""Puts an unchanged `agent(transport)` through a whole call."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any
+
+import trio
+import trio.testing
+from attrs import define, field, frozen
+
+from pipeflow.conversation.aggregator import LLMContextAggregator
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.tools import ToolCall
+from pipeflow.frames import ErrorFrame
+from pipeflow.frames.messages import Message
+from pipeflow.runtime.pipeline import Pipeline, stand_in_for
+from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.services.llm import LLMService
+from pipeflow.services.stt import BaseSTTService
+from pipeflow.services.tts import TTSService
+from pipeflow.testing.caller import Caller, Script
+from pipeflow.testing.clock import on_virtual_clock
+from pipeflow.testing.frames import seconds_since
+from pipeflow.testing.services import snapshot
+from pipeflow.testing.transport import SimulatedInput, SimulatedOutput
+from pipeflow.transports.base import Transport
+
+Agent = Callable[[Transport], Awaitable[object]]
+
+# Seconds that an agent may take to open its pipeline, and to return once the call is over.
+PATIENCE = 3600.0
+
+
+@frozen
+class ToolUse:
+    name: str
+    arguments: dict[str, Any]
+    result: Any
+
+
+@define
+class Call:
+    """What happened in a simulated call."""
+
+    heard: list[str] = field(factory=list)  # each reply, as far as the caller heard it
+    requests: list[list[Message]] = field(factory=list)  # the messages of each LLM request
+    tool_calls: list[ToolUse] = field(factory=list)  # in the order they finished
+    messages: list[Message] = field(factory=list)  # the context at the end
+    errors: list[ErrorFrame] = field(factory=list)
+    end_reason: str | None = None
+    duration: float = 0.0
+
+
+async def simulate_call(
+    agent: Agent,
+    script: Script | Iterable[str],
+    *,
+    stt: BaseSTTService | None = None,
+    llm: LLMService | None = None,
+    tts: TTSService | None = None,
+) -> Call:
+    """Run a call on the virtual clock. The caller follows `script`, and then hangs up.
+
+    `script` is an async function of a `Caller`, or lines to say, each followed by listening.
+    Each service given stands in for the agent's own of that kind; `llm` gets its tools too.
+    """
+    stand_ins = {BaseSTTService: stt, LLMService: llm, TTSService: tts}
+    return await on_virtual_clock(partial(_run, agent, script, stand_ins, types=False))
+
+
+async def chat(
+    agent: Agent, script: Script | Iterable[str], *, llm: LLMService | None = None
+) -> Call:
+    """Like `simulate_call`, but typed, with no STT or TTS, and on the test's own clock.
+
+    That is the way to talk to a real LLM.
+    """
+    stand_ins = {BaseSTTService: FrameProcessor(), LLMService: llm, TTSService: FrameProcessor()}
+    return await _run(agent, script, stand_ins, types=True)
+
+
+async def _run(
+    agent: Agent,
+    script: Script | Iterable[str],
+    stand_ins: dict[Any, Any],
+    *,
+    types: bool,
+) -> Call:
+    if isinstance(script, str):
+        raise TypeError("a script is a list of lines or an async function, not one string")
+    call = Call()
+    input, output = SimulatedInput(partial(_record, call)), SimulatedOutput()
+    caller, began = Caller(input, output, types=types), trio.current_time()
+    agent_failure: list[Exception] = []
+    script_failure: Exception | None = None
+
+    async def answer() -> None:
+        stand_in_for.set(partial(_stand_in, stand_ins))
+        try:
+            await agent(Transport(input, output))
+            assert input.pipeline, "the agent returned without running transport.input()"
+        except Exception as error:
+            agent_failure.append(error)
+            nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(answer)
+        nursery.cancel_scope.relative_deadline = PATIENCE
+        await input.connected.wait()
+        nursery.cancel_scope.deadline = float("inf")
+        try:
+            await (script(caller) if callable(script) else _take_turns(script, caller))
+        except Exception as error:
+            script_failure = error
+        nursery.cancel_scope.relative_deadline = PATIENCE
+        await caller.hang_up()
+    # The agent's failure is the cause of whatever then went wrong for the caller.
+    if failure := agent_failure[0] if agent_failure else script_failure:
+        raise failure
+    assert not nursery.cancel_scope.cancel_called, f"the agent hung for {PATIENCE:g} s"
+    for processor in caller.pipeline.processors:
+        if isinstance(processor, LLMContextAggregator):
+            call.messages = snapshot(processor.context)
+    call.heard, call.end_reason = output.replies, caller.pipeline.end_reason
+    call.duration = seconds_since(began)
+    return call
+
+
+async def _take_turns(lines: Iterable[str], caller: Caller) -> None:
+    await trio.testing.wait_all_tasks_blocked()
+    await caller.pipeline.wait_until_quiet()  # a polite caller hears the greeting out
+    for line in lines:
+        await caller.say(line)
+        await caller.listen()
+
+
+def _stand_in(stand_ins: dict[Any, Any], processor: FrameProcessor) -> FrameProcessor:
+    for kind, stand_in in stand_ins.items():
+        if stand_in and stand_in is not processor and isinstance(processor, kind):
+            if isinstance(stand_in, LLMService) and isinstance(processor, LLMService):
+                stand_in.take_over_from(processor)
+            assert isinstance(stand_in, FrameProcessor)
+            return stand_in
+    return processor
+
+
+def _record(call: Call, pipeline: Pipeline) -> None:
+    def on_request(context: LLMContext) -> None:
+        call.requests.append(snapshot(context))
+
+    def on_tool_result(tool: ToolCall, result: Any) -> None:
+        call.tool_calls.append(ToolUse(tool.name, tool.arguments, result))
+
+    pipeline.add_event_handler("on_error", call.errors.append)
+    for processor in pipeline.processors:
+        if isinstance(processor, LLMService):
+            processor.add_event_handler("on_request", on_request)
+            processor.add_event_handler("on_tool_result", on_tool_result)

@@ -1,0 +1,117 @@
+"""Services that follow a script, on the real base classes."""
+
+import re
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from typing import Any
+
+import trio
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.tools import ToolCall
+from pipeflow.frames.messages import Message
+from pipeflow.services.base import ServiceError
+from pipeflow.services.llm import LLMService
+from pipeflow.services.stt import SegmentedSTTService
+from pipeflow.services.tts import TTSService, WordTiming
+from pipeflow.testing import speech
+
+Piece = str | ToolCall | Exception
+Response = Piece | Sequence[Piece]
+
+
+async def _take(seconds: float) -> None:
+    if seconds:
+        await trio.sleep(seconds)
+
+
+def _script(items: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(items, str):
+        raise TypeError("a script is a list with an entry for each turn, not one string")
+    return items
+
+
+class ScriptedSTT(SegmentedSTTService):
+    """Recognises what the simulated caller said or, if given, returns each of `transcripts`."""
+
+    def __init__(
+        self, transcripts: Iterable[str | Exception] = (), *, delay: float = 0.0, **options: Any
+    ) -> None:
+        super().__init__(sample_rate=speech.SAMPLE_RATE, **options)
+        self._transcripts = iter(_script(transcripts))
+        self._delay = delay
+
+    async def transcribe(self, audio: bytes) -> str:
+        transcript: str | Exception | None = next(self._transcripts, None)
+        await _take(self._delay)
+        if isinstance(transcript, Exception):
+            raise transcript
+        return speech.words_in(audio) if transcript is None else transcript
+
+
+class ScriptedLLM(LLMService):
+    """Gives the next of `responses` to each request, or `responses(messages)` if it's a function.
+
+    A response is text, a `ToolCall`, an exception to raise, or a list of those in order.
+    """
+
+    def __init__(
+        self,
+        responses: Iterable[Response] | Callable[[list[Message]], Response],
+        *,
+        delay: float = 0.0,
+        token_delay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._responses = responses if callable(responses) else iter(_script(responses))
+        self._delay, self._token_delay = delay, token_delay
+        self.requests: list[list[Message]] = []
+
+    async def generate(self, context: LLMContext) -> AsyncGenerator[str | ToolCall, None]:
+        self.requests.append(snapshot(context))
+        script = self._responses
+        response = script(self.requests[-1]) if callable(script) else next(script, None)
+        if response is None:
+            problem = f"the script has no response for request {len(self.requests)}"
+            raise ServiceError(problem, fatal=True)
+        await _take(self._delay)
+        for piece in [response] if isinstance(response, Piece) else response:
+            if isinstance(piece, Exception):
+                raise piece
+            for token in re.findall(r"\s*\S+|\s+", piece) if isinstance(piece, str) else [piece]:
+                yield token
+                await _take(self._token_delay)
+
+
+class ScriptedTTS(TTSService):
+    """Makes audio that the simulated caller understands. `sentences` has what it was given."""
+
+    def __init__(
+        self,
+        *,
+        delay: float = 0.0,
+        seconds_per_word: float = speech.SECONDS_PER_WORD,
+        word_timings: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(sample_rate=speech.SAMPLE_RATE, **options)
+        self._delay, self._word_timings = delay, word_timings
+        self._sounding = seconds_per_word * speech.SOUNDING
+        self._gap = speech.silence(seconds_per_word - self._sounding)
+        self.sentences: list[str] = []
+
+    async def synthesize(self, text: str) -> AsyncGenerator[bytes | WordTiming, None]:
+        self.sentences.append(text)
+        await _take(self._delay)
+        audio = bytearray()
+        for word in speech.words_of(text):
+            audio += speech.sound_of(word, self._sounding)
+            if self._word_timings:
+                yield WordTiming(word.strip(), len(audio) / 2 / self.sample_rate)
+            audio += self._gap
+        yield bytes(audio)
+
+
+def snapshot(context: LLMContext) -> list[Message]:
+    """The messages as they are now: results and late words are written into them in place."""
+    return [dict(message) for message in context.messages]

@@ -1,0 +1,89 @@
+"""The line between a simulated caller and the agent under test."""
+
+from collections.abc import Callable
+
+import trio
+
+from pipeflow.frames import (
+    Frame,
+    FrameDirection,
+    ReplyEndFrame,
+    TextFrame,
+    TTSTextFrame,
+    UserTextFrame,
+)
+from pipeflow.runtime.pipeline import Pipeline
+from pipeflow.testing import speech
+from pipeflow.transports.base import BaseInputTransport, BaseOutputTransport
+
+# Few, large writes keep a long call quick; an interruption takes back what was not played.
+WRITE_AHEAD = 30.0
+
+
+class SimulatedInput(BaseInputTransport):
+    def __init__(self, on_setup: Callable[[Pipeline], None]) -> None:
+        super().__init__(vad=None)
+        self.connected = trio.Event()
+        self._on_setup = on_setup
+
+    async def setup(self) -> None:
+        assert self.pipeline is not None
+        self._on_setup(self.pipeline)
+
+    async def capture(self) -> None:
+        self.connected.set()
+
+
+class SimulatedOutput(BaseOutputTransport):
+    """Keeps what the caller heard, judged from the audio itself. With no speech, from the text."""
+
+    def __init__(self) -> None:
+        super().__init__(speech.SAMPLE_RATE, chunk=WRITE_AHEAD, lead=WRITE_AHEAD)
+        self.replies: list[str] = []
+        self.replying_since: float | None = None
+        self.news = trio.Event()
+        self._audio = bytearray()
+        self._audio_ends = 0.0
+        self._text: list[str] = []
+
+    async def write_audio(self, audio: bytes) -> None:
+        self._audio += audio
+        starts = max(self._audio_ends, trio.current_time())
+        self._audio_ends = starts + len(audio) / 2 / self.sample_rate
+        self._note_reply()
+
+    async def clear_audio(self, unheard: float) -> None:
+        self.end_reply()
+        self._audio.clear()
+        self._audio_ends = 0.0
+
+    async def push_frame(
+        self, frame: Frame, direction: FrameDirection = FrameDirection.DOWNSTREAM
+    ) -> None:
+        if isinstance(frame, ReplyEndFrame):
+            self.end_reply()
+            if self._audio and not frame.interrupted:  # the next reply follows at once
+                self._note_reply()
+        elif isinstance(frame, TextFrame) and not isinstance(frame, UserTextFrame | TTSTextFrame):
+            self._text.append(frame.text)
+            self._note_reply()
+        await super().push_frame(frame, direction)
+
+    async def cleanup(self) -> None:
+        self.end_reply()
+        self.news.set()
+
+    def _note_reply(self) -> None:
+        if self.replying_since is None:
+            self.replying_since = trio.current_time()
+            self.news.set()
+            self.news = trio.Event()
+
+    def end_reply(self) -> None:
+        unplayed = len(speech.silence(max(self._audio_ends - trio.current_time(), 0)))
+        played = max(len(self._audio) - unplayed, 0)
+        if words := speech.words_in(self._audio[:played]) or "".join(self._text).strip():
+            self.replies.append(words)
+        del self._audio[:played]
+        self._text.clear()
+        self.replying_since = None

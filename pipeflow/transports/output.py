@@ -1,0 +1,187 @@
+"""The base class of outputs: plays in real time, and reports what has been heard."""
+
+from collections import deque
+
+import trio
+
+from pipeflow.audio.convert import AudioConverter
+from pipeflow.frames import (
+    BotStartedSpeakingFrame,
+    BotStoppedSpeakingFrame,
+    CancelFrame,
+    EndFrame,
+    ErrorFrame,
+    Frame,
+    FrameDirection,
+    HeardFrame,
+    InterruptionFrame,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
+    OutputAudioRawFrame,
+    ReplyEndFrame,
+    StartFrame,
+    SystemFrame,
+    TextFrame,
+    TTSSentenceEndFrame,
+    TTSStoppedFrame,
+    TTSTextFrame,
+    UserTextFrame,
+)
+from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.transports.playback import TOLERANCE, Playback
+
+DOWNSTREAM, UPSTREAM = FrameDirection
+
+# With this many seconds of audio waiting to be heard, the stages before the output wait too.
+MOST_BUFFERED = 30.0
+
+
+class BaseOutputTransport(FrameProcessor):
+    """A subclass writes `write_audio` and `clear_audio`. No interruption ever cancels either.
+
+    Audio is written in pieces of `chunk` seconds, `lead` seconds before it is due, and is taken
+    to reach the caller's ear `latency` seconds after it is due.
+    """
+
+    handles = (Frame,)
+    ignores = (SystemFrame, ErrorFrame)
+    plays_audio = True
+
+    def __init__(
+        self,
+        sample_rate: int,
+        num_channels: int = 1,
+        *,
+        chunk: float = 0.1,
+        lead: float = 0.1,
+        latency: float = 0.0,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.sample_rate, self.num_channels = sample_rate, num_channels
+        self._converter = AudioConverter(sample_rate, num_channels)
+        self._bytes_per_second = 2 * num_channels * sample_rate
+        self._chunk_size = 2 * num_channels * max(round(chunk * sample_rate), 1)
+        self._lead = lead
+        self._playback = Playback(self._bytes_per_second, latency)
+        self._outbox: deque[tuple[Frame, FrameDirection]] = deque()
+        self._speaking = self._playing = False
+        self._nap = trio.CancelScope()
+        self._to_clear = 0.0
+        self._interruptions = 0
+
+    async def write_audio(self, audio: bytes) -> None:
+        """Deliver 16-bit PCM in this output's format, to be played after what came before."""
+        raise NotImplementedError(f"{self.name} must define write_audio()")
+
+    async def clear_audio(self, unheard: float) -> None:
+        """Stop playing: discard the last `unheard` seconds that were written."""
+        raise NotImplementedError(f"{self.name} must define clear_audio()")
+
+    @property
+    def plays_until(self) -> float:
+        """When, on trio's clock, the audio written so far will have been heard."""
+        return self._playback.plays_until
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        playback, now = self._playback, trio.current_time()
+        if isinstance(frame, InterruptionFrame | CancelFrame):
+            return await self._stop_playing(isinstance(frame, CancelFrame))
+        if direction is UPSTREAM or isinstance(frame, SystemFrame | ErrorFrame | StartFrame):
+            return await self.push_frame(frame, direction)
+        if isinstance(frame, OutputAudioRawFrame):
+            playback.add_audio(
+                self._converter.convert(frame.audio, frame.sample_rate, frame.num_channels)
+            )
+        else:
+            if isinstance(frame, _ENDS_AUDIO):
+                playback.add_audio(self._converter.flush())
+            playback.add(frame)
+        self._keep_playing()
+        await self._report(playback.release(now))
+        while (excess := playback.unheard(now) - MOST_BUFFERED) > TOLERANCE and frame.interruptible:
+            await trio.sleep(excess + self._lead)
+            now = trio.current_time()
+
+    async def _stop_playing(self, for_good: bool) -> None:
+        now = trio.current_time()
+        self._interruptions += 1
+        self._to_clear += max(self._playback.plays_until - now, 0)
+        self._converter.reset()
+        self._outbox = deque(item for item in self._outbox if not item[0].interruptible)
+        released = self._playback.interrupt(now)
+        if for_good:
+            return await self._clear()
+        self._keep_playing()
+        await self._report(released)
+
+    def _keep_playing(self) -> None:
+        if self._playing:
+            self._nap.cancel()
+        elif self._playback.unwritten or self._to_clear:
+            self._playing = True
+            self.start_task(self._play)
+
+    async def _play(self) -> None:
+        playback = self._playback
+        while True:
+            now = trio.current_time()
+            write_at = playback.next_write_at(self._lead)
+            if self._to_clear:
+                await self._clear()
+            elif released := playback.release(now):
+                await self._report(released)
+            elif write_at <= now + TOLERANCE and not self.interruption_pending:
+                await self._write(playback.take_audio(self._chunk_size))
+            elif playback.plays_until > now + TOLERANCE and not self.interruption_pending:
+                with self.working(has_own_timeout=True):
+                    await self._sleep_until(min(write_at, playback.next_cue_at()))
+            else:
+                self._playing = False
+                return await self._report([])
+
+    async def _sleep_until(self, deadline: float) -> None:
+        with trio.CancelScope(deadline=deadline) as self._nap:
+            await trio.sleep_forever()
+
+    async def _write(self, audio: bytes) -> None:
+        began, interruptions = trio.current_time(), self._interruptions
+        await self.write_audio(audio)
+        self.report_progress()
+        if interruptions != self._interruptions:
+            self._to_clear += len(audio) / self._bytes_per_second
+            return
+        self._playback.wrote(len(audio), began, trio.current_time())
+        self._set_speaking(True)
+        await self._report([])
+
+    async def _clear(self) -> None:
+        unheard, self._to_clear = self._to_clear, 0.0
+        if unheard:
+            await self.clear_audio(unheard)
+
+    def _set_speaking(self, speaking: bool) -> None:
+        if speaking != self._speaking:
+            self._speaking = speaking
+            signal = BotStartedSpeakingFrame if speaking else BotStoppedSpeakingFrame
+            self._outbox += ((signal(), DOWNSTREAM), (signal(), UPSTREAM))
+
+    async def _report(self, released: list[Frame]) -> None:
+        """Two tasks report, so frames leave through one queue that keeps their order."""
+        for frame in released:
+            self._outbox.append((frame, DOWNSTREAM))
+            if isinstance(frame, _REPORTED) and not isinstance(frame, UserTextFrame):
+                self._outbox.append((HeardFrame(frame), UPSTREAM))
+            if isinstance(frame, ReplyEndFrame):
+                self._set_speaking(False)
+        playback = self._playback
+        if not playback.in_reply and playback.unheard(trio.current_time()) <= TOLERANCE:
+            self._set_speaking(False)
+        while self._outbox:
+            await self.push_frame(*self._outbox.popleft())
+
+
+_ENDS_AUDIO = (
+    TTSTextFrame | TTSSentenceEndFrame | TTSStoppedFrame | LLMFullResponseEndFrame | EndFrame
+)
+_REPORTED = TextFrame | LLMFullResponseStartFrame | ReplyEndFrame

@@ -1,0 +1,174 @@
+"""What is queued to play, and how much of it has been heard. No I/O and no clock.
+
+Audio lies end to end on a timeline measured in seconds. Every other frame is a cue at the point
+where it arrived, and a sentence is a cue that spans its audio. `release` gives up the cues that
+playback has passed.
+"""
+
+import copy
+import math
+from collections import deque
+from typing import TypeVar
+
+from pipeflow.frames import (
+    EndFrame,
+    Frame,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
+    ReplyEndFrame,
+    TextFrame,
+    TTSSentenceEndFrame,
+    TTSSpeakFrame,
+    TTSStartedFrame,
+    TTSStoppedFrame,
+    TTSTextFrame,
+    TTSWordTimingFrame,
+    UserTextFrame,
+)
+from pipeflow.transports.sentence import SpokenSentence
+
+F = TypeVar("F", bound=Frame)
+
+# Clocks add up floats; without this, a word could be due for ever and never quite reached.
+TOLERANCE = 1e-6
+
+_CLOSES_REPLY = LLMFullResponseEndFrame | TTSStoppedFrame
+
+
+class Playback:
+    def __init__(self, bytes_per_second: int, latency: float = 0.0) -> None:
+        self._bytes_per_second = bytes_per_second
+        self._latency = latency
+        self.unwritten = bytearray()
+        self.plays_until = -math.inf
+        self.in_reply = False
+        self._queued = self._written = 0  # bytes
+        self._cues: deque[tuple[float, Frame] | SpokenSentence] = deque()
+        self._sentence: SpokenSentence | None = None
+        self._unclaimed_from: float | None = None
+        self._awaits_closing_frame = False
+
+    @property
+    def _end(self) -> float:
+        return self._queued / self._bytes_per_second
+
+    def position(self, now: float) -> float:
+        return self._written / self._bytes_per_second - max(self.plays_until - now, 0)
+
+    def unheard(self, now: float) -> float:
+        return self._end - self.position(now)
+
+    def add_audio(self, audio: bytes) -> None:
+        self.unwritten += audio
+        self._queued += len(audio)
+
+    def add(self, frame: Frame) -> None:
+        if isinstance(frame, TTSWordTimingFrame):
+            if self._sentence:
+                self._sentence.add_timing(frame.word, frame.end)
+        elif isinstance(frame, TTSSentenceEndFrame):
+            self.end_sentence(complete=frame.complete)
+        elif isinstance(frame, TTSTextFrame):
+            self._begin_sentence(frame.text)
+        else:
+            if isinstance(frame, TTSStartedFrame | _CLOSES_REPLY | EndFrame):
+                self.end_sentence()
+                self._unclaimed_from = self._end if isinstance(frame, TTSStartedFrame) else None
+            self._cues.append((self._end, frame))
+
+    def _begin_sentence(self, text: str) -> None:
+        self.end_sentence()
+        start = self._end if self._unclaimed_from is None else self._unclaimed_from
+        self._sentence = SpokenSentence(text, start)
+        self._cues.append(self._sentence)
+        if start < self._end:  # this speech puts its text after its audio
+            self.end_sentence()
+
+    def end_sentence(self, *, complete: bool = True) -> None:
+        if self._sentence:
+            self._sentence.close(self._end, complete=complete)
+            self._sentence, self._unclaimed_from = None, self._end
+
+    def take_audio(self, most: int) -> bytes:
+        audio = bytes(self.unwritten[:most])
+        del self.unwritten[:most]
+        return audio
+
+    def wrote(self, size: int, began: float, ended: float) -> None:
+        """Count audio as playing from when its write began, unless that write was held up."""
+        seconds = size / self._bytes_per_second
+        starts = max(began, ended - seconds) + self._latency
+        self.plays_until = max(self.plays_until, starts) + seconds
+        self._written += size
+
+    def next_write_at(self, lead: float) -> float:
+        return self.plays_until - self._latency - lead if self.unwritten else math.inf
+
+    def next_cue_at(self) -> float:
+        """The clock time of the next cue, or of the end of what was written if that is sooner."""
+        cue = self._cues[0] if self._cues else None
+        at = cue.next_end if isinstance(cue, SpokenSentence) else cue and cue[0]
+        ahead = 0 if at is None else self._written / self._bytes_per_second - at
+        return self.plays_until - max(ahead, 0)
+
+    def release(self, now: float) -> list[Frame]:
+        position = self.position(now) + TOLERANCE
+        released: list[Frame] = []
+        while self._cues:
+            cue = self._cues[0]
+            if isinstance(cue, SpokenSentence):
+                for word in cue.take_words_before(position):
+                    released += self._passing(TTSTextFrame(word))
+                if cue.is_open or cue.next_end is not None:
+                    break
+            elif cue[0] <= position:
+                released += self._passing(cue[1])
+            else:
+                break
+            self._cues.popleft()
+        if not (self._cues or self._awaits_closing_frame):
+            released += self._close_reply()
+        return released
+
+    def interrupt(self, now: float) -> list[Frame]:
+        """Release what was heard, close the reply, and then release the survivors."""
+        self.end_sentence(complete=False)
+        released = self.release(now) + self._close_reply(interrupted=True)
+        survivors = [cue[1] for cue in self._cues if isinstance(cue, tuple)]
+        self._cues = deque((0, frame) for frame in survivors if not frame.interruptible)
+        self.unwritten.clear()
+        self._queued = self._written = 0
+        self._unclaimed_from = None
+        self.plays_until = min(self.plays_until, now)
+        return [frame for frame in released + self.release(now) if not frame.interruptible]
+
+    def _close_reply(self, *, interrupted: bool = False) -> list[Frame]:
+        was_open, self.in_reply, self._awaits_closing_frame = self.in_reply, False, False
+        return [ReplyEndFrame(interrupted)] if was_open else []
+
+    def _passing(self, frame: Frame) -> list[Frame]:
+        """What goes downstream now that playback has reached `frame`."""
+        if isinstance(frame, LLMFullResponseStartFrame | TTSStartedFrame):
+            begins_anew = isinstance(frame, LLMFullResponseStartFrame)
+            before = self._close_reply() if begins_anew else []
+            self.in_reply = self._awaits_closing_frame = True
+            return [*before, _heard(frame)]
+        if isinstance(frame, EndFrame):
+            return self._close_reply()
+        if isinstance(frame, _CLOSES_REPLY):
+            return [_heard(frame), *self._close_reply()]
+        # Text that no TTS spoke reaches the caller as text, if at all, so it counts as heard.
+        if isinstance(frame, TTSSpeakFrame):
+            said = TextFrame(" " + frame.text if self.in_reply else frame.text)
+            return self._passing(said) + ([] if self._awaits_closing_frame else self._close_reply())
+        if isinstance(frame, TextFrame) and not isinstance(frame, UserTextFrame):
+            self.in_reply = True
+            return [_heard(frame)]
+        return [frame]
+
+
+def _heard(frame: F) -> F:
+    """A copy that survives interruptions, since what was heard can't be taken back."""
+    frame = copy.copy(frame)
+    frame.interruptible = False
+    return frame
