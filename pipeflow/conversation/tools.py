@@ -1,6 +1,7 @@
 """Runs the tools that an LLM calls, and gives every call exactly one result."""
 
 import inspect
+import itertools
 import json
 import math
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import trio
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.frames import FunctionCallInProgressFrame, FunctionCallResultFrame
@@ -54,6 +55,7 @@ class ToolRunner:
         self._host = host
         self._on_all_finished = on_all_finished
         self._running: list[_Running] = []
+        self._ids = map("call_{}".format, itertools.count(1))
 
     def is_waiting_at_end_of(self, context: LLMContext) -> bool:
         """Whether the last thing to happen in `context` is a round that is still running."""
@@ -65,6 +67,7 @@ class ToolRunner:
         return False
 
     def start(self, context: LLMContext, response: Message, calls: list[ToolCall]) -> None:
+        calls = [self._with_id(call, context) for call in calls]
         round_: list[_Running] = []
         for call in calls:
             result = {"role": "tool", "tool_call_id": call.id, "content": _as_content(RUNNING)}
@@ -75,6 +78,13 @@ class ToolRunner:
         unfinished = set(round_)
         for each in round_:
             self._host.start_task(self._run, each, unfinished)
+
+    def _with_id(self, call: ToolCall, context: LLMContext) -> ToolCall:
+        if call.id:
+            return call
+        # Counted rather than random, so that a test repeats exactly.
+        used = {message.get("tool_call_id") for message in context.messages}
+        return evolve(call, id=next(each for each in self._ids if each not in used))
 
     def interrupt(self) -> None:
         for each in self._running:

@@ -19,7 +19,6 @@ class Drain:
         self._run = run
         self._frame = frame
         self._remaining = iter(run.stages)
-        self._watchdog = trio.CancelScope()
 
     def begin(self) -> None:
         run = self._run
@@ -28,9 +27,6 @@ class Drain:
         run.nursery.start_soon(self._watch, run.last_progress + run.drain_limit)
         self._mark_ending(0)
         run.when_quiet(run.stages, self._advance)
-
-    def close(self) -> None:
-        self._watchdog.cancel()
 
     def _mark_ending(self, first: int) -> None:
         """Tell each stage that the pipeline is ending, behind the frames that came before."""
@@ -56,18 +52,18 @@ class Drain:
 
     async def _watch(self, limit: float) -> None:
         run = self._run
-        with self._watchdog:
-            while not run.stopping:
-                now = trio.current_time()
-                if run.timed_jobs:
-                    run.last_progress = now
-                stalls_at = run.last_progress + run.drain_timeout
-                if now >= stalls_at:
-                    self._give_up(f"made no progress for {run.drain_timeout:g} s")
-                elif now >= limit:
-                    self._give_up(f"was still busy after {run.drain_limit:g} s")
-                else:
-                    await trio.sleep_until(min(stalls_at, limit))
+        while not run.stopping:
+            now = trio.current_time()
+            if run.timed_jobs:
+                run.last_progress = now
+            stalls_at = run.last_progress + run.drain_timeout
+            if now >= stalls_at:
+                self._give_up(f"made no progress for {run.drain_timeout:g} s")
+            elif now >= limit:
+                self._give_up(f"was still busy after {run.drain_limit:g} s")
+            else:
+                with trio.move_on_at(min(stalls_at, limit)):
+                    await run.finished.wait()
 
     def _give_up(self, problem: str) -> None:
         # Stages before a stuck one may only be waiting for it, so blame the last.

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import ClassVar
 
 import trio
@@ -44,7 +43,7 @@ class Pipeline(EventEmitter):
         if replace := stand_in_for.get():
             self.processors = [replace(processor) for processor in self.processors]
         self._takes_text_as_input = any(each.takes_text_as_input for each in self.processors)
-        self._run = Run(partial(self.emit_event, "on_error"))
+        self._run = Run(self)
         self._queued_early: list[Frame] = []
 
     async def queue_frame(self, frame: Frame) -> None:
@@ -174,7 +173,8 @@ async def open_pipeline(
         async with trio.open_nursery() as run.nursery:
             run.open(pipeline.processors, observers, StartFrame(params or PipelineParams()))
             try:
-                await run.set_up.wait()
+                if run.setting_up:
+                    await run.set_up.wait()
                 pipeline._start()
                 yield pipeline
                 run.control(EndFrame(), DOWNSTREAM, run.head)

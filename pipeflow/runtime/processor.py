@@ -140,6 +140,10 @@ class FrameProcessor(EventEmitter):
         """Whether there has been an interruption that `process_frame` has yet to deal with."""
         return self._runtime_stage is not None and self._runtime_stage.unseen_interruptions > 0
 
+    def _defines(self, hook: str) -> bool:
+        """Most processors have no `setup` or `cleanup`, and waiting for one costs a task switch."""
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(FrameProcessor, hook)
+
     def _wants(self, frame: Frame) -> bool:
         if isinstance(frame, StartFrame | EndFrame | CancelFrame | InterruptionFrame):
             return True

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import trio
@@ -22,6 +22,7 @@ from pipeflow.frames import (
 )
 from pipeflow.runtime.drain import Drain
 from pipeflow.runtime.errors import PipelineError, logger
+from pipeflow.runtime.events import EventEmitter
 from pipeflow.runtime.link import DOWNSTREAM, End, Link
 from pipeflow.runtime.observer import BaseObserver, Observers
 from pipeflow.runtime.stage import Stage
@@ -42,7 +43,7 @@ class Run:
     drain_limit: float
     cleanup_timeout: float
 
-    def __init__(self, on_error: Callable[[ErrorFrame], Awaitable[None]]) -> None:
+    def __init__(self, owner: EventEmitter) -> None:
         self.head, self.tail = End(self), End(self)
         self.stages: list[Stage] = []
         self.observers: Observers | None = None
@@ -57,9 +58,10 @@ class Run:
         self.timed = False
         self.last_progress = self.last_activity = -math.inf
         self.timed_jobs = 0
-        self._on_error = on_error
+        self.error_listeners = [owner]
         self._token = object()
-        self._setting_up = self._unfinished = 0
+        self.setting_up: set[Stage] = set()
+        self._unfinished = 0
 
     def open(
         self,
@@ -72,14 +74,15 @@ class Run:
         for before, after in itertools.pairwise([self.head, *self.stages, self.tail]):
             before.downstream, after.upstream = after, before
         self.observers = Observers(self, observers) if observers else None
-        self._setting_up = self._unfinished = len(self.stages)
+        self.setting_up = {stage for stage in self.stages if stage.processor._defines("setup")}
+        self._unfinished = len(self.stages)
         for stage in self.stages:
             stage.processor._runtime_stage = stage
             self.nursery.start_soon(stage.serve, name=stage.processor.name)
 
-    def note_set_up(self) -> None:
-        self._setting_up -= 1
-        if not self._setting_up:
+    def note_set_up(self, stage: Stage) -> None:
+        self.setting_up.remove(stage)
+        if not self.setting_up:
             self.set_up.set()
 
     def start(self) -> None:
@@ -147,8 +150,6 @@ class Run:
         self.stopping = True
         self.last_frame = self._carried(last_frame)
         self.set_up.set()
-        if self.drain:
-            self.drain.close()
         watchers, self.watchers = self.watchers, {}
         for callback in watchers:
             callback()
@@ -189,16 +190,18 @@ class Run:
         # Its own work, so that it can still speak when the handler that failed is cancelled.
         current_work.set(Work(self))
         with trio.move_on_after(self.cleanup_timeout, shield=True) as limit:
-            await self._on_error(frame)
+            for listener in self.error_listeners:
+                await listener.emit_event("on_error", frame)
         if limit.cancelled_caught:
             logger.error("A handler of on_error was stopped after %g s", self.cleanup_timeout)
 
     def when_quiet(self, stages: Sequence[Stage], callback: Callable[[], None]) -> None:
         """Call `callback` once: when none of `stages` is busy, or the pipeline stops."""
-        if any(stage.busy for stage in stages):
-            self.watchers[callback] = stages
-        else:
-            callback()
+        for stage in stages:
+            if (stage.load or stage.holds) and stage.busy:
+                self.watchers[callback] = stages
+                return
+        callback()
 
     def check_watchers(self) -> None:
         for callback, stages in tuple(self.watchers.items()):

@@ -180,8 +180,9 @@ class Stage(Link):
         current_work.set(work)
         try:
             with work.scope:
-                await self._attempt("in setup()", self.processor.setup)
-                run.note_set_up()
+                if self in run.setting_up:
+                    await self._attempt("in setup()", self.processor.setup)
+                    run.note_set_up(self)
                 while not (run.started or run.stopping):
                     await self._park()
                 self._begun = not run.stopping
@@ -315,7 +316,8 @@ class Stage(Link):
                 await self._shielded("in background work", self._join_others)
             if isinstance(run.last_frame, CancelFrame) and run.started:
                 await self._shielded("on CancelFrame", self._deliver_cancel)
-            await self._shielded("in cleanup()", processor.cleanup)
+            if processor._defines("cleanup"):
+                await self._shielded("in cleanup()", processor.cleanup)
         finally:
             run.note_finished()
 

@@ -38,7 +38,7 @@ class PipelineWorker(EventEmitter):
         # Made now, so that an unknown option fails where it was given.
         self._block = open_pipeline(self.pipeline, **options)
         self._has_run = False
-        self.pipeline.add_event_handler("on_error", self._pass_on_error)
+        self.pipeline._run.error_listeners.append(self)
 
     async def queue_frame(self, frame: Frame) -> None:
         await self.pipeline.queue_frame(frame)
@@ -64,12 +64,14 @@ class PipelineWorker(EventEmitter):
                     await self.emit_event("on_pipeline_started", run.start_frame)
                 await self._wait_for_the_end()
         finally:
-            with trio.move_on_after(self._finish_timeout, shield=True) as limit:
-                await self.emit_event(
-                    "on_pipeline_finished", run.last_frame or CancelFrame("error")
-                )
-            if limit.cancelled_caught:
-                await self._handler_failed("on_pipeline_finished", trio.TooSlowError())
+            if "on_pipeline_finished" in self._event_handlers:
+                await self._tell_finished(run.last_frame or CancelFrame("error"))
+
+    async def _tell_finished(self, last_frame: Frame) -> None:
+        with trio.move_on_after(self._finish_timeout, shield=True) as limit:
+            await self.emit_event("on_pipeline_finished", last_frame)
+        if limit.cancelled_caught:
+            await self._handler_failed("on_pipeline_finished", trio.TooSlowError())
 
     async def _wait_for_the_end(self) -> None:
         run, timeout = self.pipeline._run, self._idle_timeout
@@ -96,6 +98,3 @@ class PipelineWorker(EventEmitter):
             return await super()._handler_failed(event, error)
         problem = f"a handler of {event} raised {type(error).__name__}"
         run.report(ErrorFrame(problem, exception=error, stage=self.name))
-
-    async def _pass_on_error(self, frame: ErrorFrame) -> None:
-        await self.emit_event("on_error", frame)

@@ -1,11 +1,8 @@
 """The base class of language models."""
 
-import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
-
-from attrs import evolve
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools import RegisteredTool, ToolCall, ToolRunner
@@ -96,7 +93,7 @@ class LLMService(Service):
         async def take(piece: str | ToolCall) -> None:
             nonlocal has_text
             if isinstance(piece, ToolCall):
-                calls.append(piece if piece.id else evolve(piece, id=f"call_{uuid.uuid4().hex}"))
+                calls.append(piece)
             elif piece:
                 has_text = has_text or not piece.isspace()
                 await self.push_frame(LLMTextFrame(piece))

@@ -27,9 +27,11 @@ async def on_virtual_clock(function: Callable[[], Awaitable[T]]) -> T:
     """Use the test's `MockClock` if it has one, and otherwise a trio run of its own."""
     clock = trio.lowlevel.current_clock()
     if not isinstance(clock, MockClock):
-        return await trio.to_thread.run_sync(
-            lambda: trio.run(on_virtual_clock, function, clock=MockClock()), abandon_on_cancel=True
-        )
+
+        def run() -> T:
+            return trio.run(lambda: on_virtual_clock(function), clock=MockClock())
+
+        return await trio.to_thread.run_sync(run, abandon_on_cancel=True)
     instrument = _JumpUnlessThreadsRun(clock)
     trio.lowlevel.add_instrument(instrument)
     try:

@@ -7,7 +7,7 @@ import trio
 import trio.testing
 from attrs import field, frozen, validators
 
-from pipeflow.frames import EndFrame, Frame, FrameDirection, TextFrame
+from pipeflow.frames import EndFrame, Frame, TextFrame
 from pipeflow.runtime.pipeline import Pipeline, Stages, open_pipeline
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.testing.clock import on_virtual_clock
@@ -59,7 +59,7 @@ async def run_frames(
     pipeline = stages
 
     async def run() -> FrameRun:
-        logs = {direction: FrameLog() for direction in FrameDirection}
+        downstream, upstream = FrameLog(), FrameLog()
         own_end, began = EndFrame("end of run_frames"), trio.current_time()
 
         def record(frame: Frame, log: FrameLog) -> None:
@@ -67,8 +67,8 @@ async def run_frames(
                 log.append(frame)
                 log.times.append(seconds_since(began))
 
-        pipeline._run.tail.listeners.append(lambda f: record(f, logs[FrameDirection.DOWNSTREAM]))
-        pipeline._run.head.listeners.append(lambda f: record(f, logs[FrameDirection.UPSTREAM]))
+        pipeline._run.tail.listeners.append(lambda f: record(f, downstream))
+        pipeline._run.head.listeners.append(lambda f: record(f, upstream))
         async with open_pipeline(pipeline, **options):
             for step in frames:
                 if isinstance(step, Pause):
@@ -77,7 +77,7 @@ async def run_frames(
                 else:
                     await pipeline.queue_frame(step)
             await pipeline.queue_frame(own_end)
-        return FrameRun(*logs.values(), seconds_since(began))
+        return FrameRun(downstream, upstream, seconds_since(began))
 
     return await on_virtual_clock(run)
 
