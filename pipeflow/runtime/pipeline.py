@@ -178,7 +178,6 @@ async def open_pipeline(
                 pipeline._start()
                 yield pipeline
                 run.control(EndFrame(), DOWNSTREAM, run.head)
-                await run.finished.wait()
             except BaseException as error:
                 run.fail(unless_cancelled(error))
     finally:

@@ -1,0 +1,157 @@
+"""P9: every tool call has exactly one result message."""
+
+import json
+import threading
+
+import pytest
+import trio
+from stages import make_agent, said
+
+from pipeflow import EndFrame, InputTextRawFrame, LLMContextAggregatorPair
+from pipeflow.testing import ScriptedLLM, ToolCall, ToolUse, run_frames, simulate_call
+
+
+def takes(seconds, result="ok"):
+    async def tool():
+        await trio.sleep(seconds)
+        return result
+
+    return tool
+
+
+def results(messages):
+    calls = [call["id"] for message in messages for call in message.get("tool_calls", ())]
+    answers = [message for message in messages if message["role"] == "tool"]
+    assert calls == [answer["tool_call_id"] for answer in answers]
+    return [answer["content"] for answer in answers]
+
+
+@pytest.mark.parametrize("assistant_first", [False, True])
+async def test_calls_run_together_and_one_follow_up_knows_all_that_was_heard(assistant_first):
+    llm = ScriptedLLM([["Let me see.", ToolCall("a"), ToolCall("b")], "Done."])
+    llm.register_function("a", takes(3, "A"))
+    llm.register_function("b", takes(0, {"b": 1}))
+    call = await simulate_call(make_agent(llm, assistant_first=assistant_first), ["Go"])
+    round_ = [("user", "Go"), ("assistant", "Let me see."), ("tool", "A"), ("tool", '{"b": 1}')]
+    assert [said(request) for request in call.requests] == [round_[:1], round_]
+    assert call.heard == ["Let me see.", "Done."]
+
+
+async def test_a_tool_outlives_an_interruption_and_its_result_is_told_afterwards():
+    async def script(caller):
+        await caller.say("Book it")
+        await caller.wait(2)
+        await caller.say("Hello?")
+        await caller.listen()
+
+    llm = ScriptedLLM([ToolCall("book"), "One moment.", "Booked."])
+    llm.register_function("book", takes(10, "ref 42"))
+    call = await simulate_call(make_agent(llm), script)
+    assert json.loads(*results(call.requests[1]))["status"] == "running"
+    assert results(call.requests[2]) == results(call.messages) == ["ref 42"]
+    assert (call.heard, len(call.tool_calls)) == (["One moment.", "Booked."], 1)
+
+
+@pytest.mark.parametrize("tool_takes", [1.1, 2, 9])
+async def test_a_cough_during_a_tool_leads_to_one_follow_up(tool_takes):
+    async def script(caller):
+        await caller.type("Book it")
+        await caller.wait(1)
+        await caller.cough()
+        await caller.listen()
+
+    llm = ScriptedLLM([ToolCall("book"), "Booked."])
+    llm.register_function("book", takes(tool_takes))
+    call = await simulate_call(make_agent(llm), script)
+    assert (call.heard, results(call.requests[1])) == (["Booked."], ["ok"])
+
+
+async def test_a_tool_can_opt_in_to_being_cancelled():
+    async def script(caller):
+        await caller.say("Look it up")
+        await caller.barge_in("Never mind", after=0.95)
+        await caller.listen()
+
+    llm = ScriptedLLM([["Let me check that.", ToolCall("lookup")], "Fine."])
+    llm.register_function("lookup", takes(10), cancel_on_interruption=True)
+    call = await simulate_call(make_agent(llm), script)
+    assert call.requests[1][1]["content"] == "Let me"
+    assert json.loads(*results(call.requests[1]))["status"] == "cancelled"
+    assert call.heard == ["Let me", "Fine."]
+
+
+@pytest.mark.parametrize(("seconds", "ends_at", "result"), [(3, 3, "ok"), (25, 6, "cancelled")])
+async def test_after_a_hang_up_a_tool_has_a_deadline_and_no_follow_up(seconds, ends_at, result):
+    async def script(caller):
+        await caller.type("Book it")
+        await caller.wait(1)
+
+    llm = ScriptedLLM([ToolCall("book")], tool_time_after_hang_up=5)
+    llm.register_function("book", takes(seconds))
+    call = await simulate_call(make_agent(llm), script)
+    assert result in results(call.messages)[0]
+    assert (call.duration, len(call.requests)) == (ends_at, 1)
+
+
+async def test_cancelling_leaves_a_result_for_a_running_tool():
+    async def script(caller):
+        await caller.type("Book it")
+        await caller.wait(1)
+        await caller.pipeline.cancel()
+
+    llm = ScriptedLLM([ToolCall("book")])
+    llm.register_function("book", takes(9))
+    assert "cancelled" in results((await simulate_call(make_agent(llm), script)).messages)[0]
+
+
+async def test_ending_finishes_tool_rounds_however_long_they_may_take():
+    user, assistant = pair = LLMContextAggregatorPair()
+    llm = ScriptedLLM([ToolCall("slow"), ToolCall("slow"), "Done."])
+    llm.register_function("slow", takes(20))
+    await run_frames([user, llm, assistant], [InputTextRawFrame("Go"), EndFrame()], drain_timeout=5)
+    assert results(pair.context.messages) == ["ok", "ok"]
+    assert said(pair.context.messages)[-1] == ("assistant", "Done.")
+
+
+async def leaks():
+    raise RuntimeError("password=hunter2")
+
+
+@pytest.mark.parametrize(
+    ("tool_call", "told"),
+    [
+        (ToolCall("missing"), "no tool named 'missing'"),
+        (ToolCall("slow", {"nope": 1}), "Bad arguments"),
+        (ToolCall("slow"), "whether it took effect is unknown"),
+        (ToolCall("leaks"), "The tool failed."),
+    ],
+)
+async def test_a_call_that_goes_wrong_gets_an_error_result_and_a_follow_up(tool_call, told):
+    llm = ScriptedLLM([tool_call, "Sorry."])
+    llm.register_function("slow", takes(9), timeout=2)
+    llm.register_function("leaks", leaks)
+    call = await simulate_call(make_agent(llm), ["Go"])
+    assert told in results(call.requests[1])[0]
+    assert "hunter2" not in json.dumps(call.messages)
+    assert call.heard == ["Sorry."]
+
+
+async def test_a_blocking_tool_runs_in_a_thread_and_takes_no_virtual_time():
+    def blocks(day):
+        threading.Event().wait(0.05)
+        return [day, threading.current_thread() is loop_thread[0]]
+
+    llm, loop_thread = ScriptedLLM([ToolCall("blocks", {"day": "Friday"}), "Done."]), []
+    llm.add_event_handler("on_request", lambda _: loop_thread.append(threading.current_thread()))
+    llm.register_function("blocks", blocks)
+    call = await simulate_call(make_agent(llm), ["Go"])
+    assert call.tool_calls == [ToolUse("blocks", {"day": "Friday"}, ["Friday", False])]
+
+
+async def test_rounds_in_one_turn_are_capped():
+    user, assistant = pair = LLMContextAggregatorPair()
+    llm = ScriptedLLM(lambda _: ToolCall("again"), max_tool_rounds=3)
+    llm.register_function("again", takes(0))
+    run = await run_frames([user, llm, assistant], [InputTextRawFrame("Go")])
+    assert len(results(pair.context.messages)) == 3
+    assert [frame.error for frame in run.upstream] == ["gave up after 3 tool rounds in one turn"]
