@@ -5,6 +5,9 @@ before the output    the same frames, sent back upstream inside `HeardFrame`s
 with no output       the reply's frames as they are generated
 """
 
+from collections import deque
+from collections.abc import Callable
+
 from pipeflow.frames import (
     CancelFrame,
     EndFrame,
@@ -20,7 +23,24 @@ from pipeflow.frames import (
     TTSStoppedFrame,
     UserTextFrame,
 )
+from pipeflow.runtime.inbox import LIMIT
 from pipeflow.runtime.processor import FrameProcessor, FrameTypes
+
+
+class ReplyOutput(FrameProcessor):
+    """What a listener needs of an output, beyond the frames that it sends."""
+
+    # Each is told at once of every response start, heard text and `ReplyEndFrame`.
+    listeners: tuple[Callable[[Frame], None], ...] = ()
+
+    @property
+    def in_reply(self) -> bool:
+        """Whether a `ReplyEndFrame` is still to come."""
+        raise NotImplementedError
+
+    def cut_off(self) -> None:
+        """Take nothing more as heard, and tell the listeners of what has been."""
+        raise NotImplementedError
 
 
 class Hearing:
@@ -31,35 +51,62 @@ class Hearing:
 
     def __init__(self, listener: FrameProcessor) -> None:
         chain = listener.pipeline.processors if listener.pipeline else [listener]
-        here = next(index for index, each in enumerate(chain) if each is listener)
-        output = next((index for index, each in enumerate(chain) if each.plays_audio), here)
-        self._has_output = output != here
-        self._is_before_output = here < output
+        self._output = next((each for each in chain if isinstance(each, ReplyOutput)), None)
+        here, there = (_position(each, chain) for each in (listener, self._output or listener))
+        self._is_before_output = here < there
         self._in_response = False
-        # News of what was heard crosses these, so the listener is up to date when they are quiet.
-        self.path = chain[min(here, output) : max(here, output) + 1]
+        # News of what was heard crosses these, so none is on its way when they are quiet.
+        self.path = chain[min(here, there) : max(here, there) + 1]
+        # A cancellation loses queued frames, so a copy of the news is kept until it arrives.
+        self._on_its_way: deque[Frame] = deque(maxlen=LIMIT)
+        self._is_rewritten = False
+        if self._output:
+            self._output.listeners += (self._on_its_way.append,)
 
-    def translate(self, frame: Frame, direction: FrameDirection) -> tuple[Frame, ...]:
+    @property
+    def is_up_to_date(self) -> bool:
+        return not (self._on_its_way or (self._output and self._output.in_reply))
+
+    def translate(self, frame: Frame, direction: FrameDirection) -> list[Frame]:
         """The response starts, heard text and `ReplyEndFrame`s that `frame` amounts to."""
-        if isinstance(frame, EndFrame | CancelFrame):
-            # On EndFrame the output may have more to play, but by then the reply is closed.
-            return (ReplyEndFrame(interrupted=isinstance(frame, CancelFrame)),)
+        if isinstance(frame, CancelFrame):
+            return [*self._stranded(), ReplyEndFrame(interrupted=True)]
+        if isinstance(frame, EndFrame):
+            return [ReplyEndFrame()]
         if self._is_before_output:
-            return (frame.frame,) if isinstance(frame, HeardFrame) else ()
+            return self._arrived(frame.frame) if isinstance(frame, HeardFrame) else []
         if direction is FrameDirection.UPSTREAM or isinstance(frame, UserTextFrame):
-            return ()
-        if isinstance(frame, TextFrame | ReplyEndFrame):
-            return (frame,)
-        if isinstance(frame, LLMFullResponseStartFrame):
-            self._in_response = True
-            return (frame,)
-        return () if self._has_output else self._as_an_output_would(frame)
+            return []
+        if isinstance(frame, TextFrame | ReplyEndFrame | LLMFullResponseStartFrame):
+            self._in_response |= isinstance(frame, LLMFullResponseStartFrame)
+            return self._arrived(frame)
+        return [] if self._output else self._as_an_output_would(frame)
 
-    def _as_an_output_would(self, frame: Frame) -> tuple[Frame, ...]:
+    def _arrived(self, frame: Frame) -> list[Frame]:
+        if any(each is frame for each in self._on_its_way):
+            while self._on_its_way.popleft() is not frame:
+                pass
+        elif isinstance(frame, TextFrame):
+            self._is_rewritten = True
+        return [frame]
+
+    def _stranded(self) -> list[Frame]:
+        if self._output:
+            self._output.cut_off()
+        # Text must not get around a stage that would have changed it, such as a redactor.
+        stranded = [] if self._is_rewritten else list(self._on_its_way)
+        self._on_its_way.clear()
+        return stranded
+
+    def _as_an_output_would(self, frame: Frame) -> list[Frame]:
         if isinstance(frame, TTSSpeakFrame):
             said = TextFrame(" " + frame.text)
-            return (said,) if self._in_response else (said, ReplyEndFrame())
+            return [said] if self._in_response else [said, ReplyEndFrame()]
         if isinstance(frame, LLMFullResponseEndFrame | TTSStoppedFrame | InterruptionFrame):
             self._in_response = False
-            return (ReplyEndFrame(interrupted=isinstance(frame, InterruptionFrame)),)
-        return ()
+            return [ReplyEndFrame(interrupted=isinstance(frame, InterruptionFrame))]
+        return []
+
+
+def _position(processor: FrameProcessor, chain: list[FrameProcessor]) -> int:
+    return next(index for index, each in enumerate(chain) if each is processor)

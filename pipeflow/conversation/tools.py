@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,10 @@ class RegisteredTool:
     timeout: float
     cancel_on_interruption: bool
 
+    def check(self, arguments: dict[str, Any]) -> None:
+        with suppress(ValueError):  # some built-in functions have no signature to check against
+            inspect.signature(self.function).bind(**arguments)
+
 
 @define(eq=False)
 class _Running:
@@ -56,6 +61,10 @@ class ToolRunner:
         self._on_all_finished = on_all_finished
         self._running: list[_Running] = []
         self._ids = map("call_{}".format, itertools.count(1))
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
 
     def is_waiting_at_end_of(self, context: LLMContext) -> bool:
         """Whether the last thing to happen in `context` is a round that is still running."""
@@ -117,7 +126,7 @@ class ToolRunner:
         if tool is None:
             return {"error": f"There is no tool named {call.name!r}."}
         try:
-            inspect.signature(tool.function).bind(**call.arguments)
+            tool.check(call.arguments)
         except TypeError as error:
             return {"error": f"Bad arguments: {error}."}
         try:

@@ -20,6 +20,7 @@ from pipeflow.frames import (
     InterimTranscriptionFrame,
     InterruptionFrame,
     LLMContextFrame,
+    LLMResumeFrame,
     LLMRunFrame,
     LLMTextFrame,
     STTStartedFrame,
@@ -72,18 +73,15 @@ class LLMUserAggregator(LLMContextAggregator):
         self._may_answer = True
         self._had_words = False
         self._last_message: Message | None = None
-        self._answers_when_asked: int | None = None
+        self._replies_when_asked: int | None = None
 
     @cached_property
     def _assistant(self) -> LLMAssistantAggregator | None:
-        for each in self.pipeline.processors if self.pipeline else ():
-            if isinstance(each, LLMAssistantAggregator) and each.context is self._context:
-                return each
-        return None
+        return LLMAssistantAggregator.serving(self._context, self)
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, EndFrame | CancelFrame):
-            await self._store_unfinished_turn()
+            await self._store_unfinished_turn(frame)
         elif isinstance(frame, LLMRunFrame):
             await self._request_reply()
         elif direction is FrameDirection.UPSTREAM or isinstance(frame, LLMTextFrame | TTSTextFrame):
@@ -145,28 +143,30 @@ class LLMUserAggregator(LLMContextAggregator):
 
     async def _end_turn(self) -> None:
         await self._let_reply_settle()
-        due = self._state.due
-        if self.pipeline and (due is None or due > self._now() + 1e-9):
-            return  # the caller went on meanwhile
-        await self._turn.flush()
+        if self._is_due():
+            await self._turn.flush()
+        if not self._is_due():
+            return  # the caller went on during one of those two waits
         had_words, self._had_words = self._had_words, False
         self._state.close(self._now(), had_words=had_words)
         texts = await self._announce()
-        # A cough makes no turn, but it must not cost the caller the reply that it interrupted.
-        if self._may_answer and (had_words or self._is_unanswered()):
-            await self._request_reply()
+        if self._may_answer:
+            await (self._request_reply() if had_words else self._recover_reply())
         for text in texts:
             await self.emit_event("on_user_message", text)
 
-    async def _let_reply_settle(self) -> None:
-        if self.pipeline and self._assistant:
-            path = [each for each in self._assistant.hearing.path if each is not self]
-            with trio.move_on_after(SETTLE_LIMIT):
-                await self.pipeline.wait_until_quiet(path)
+    def _is_due(self) -> bool:
+        due = self._state.due
+        return self.pipeline is None or (due is not None and due <= self._now() + 1e-9)
 
-    async def _store_unfinished_turn(self) -> None:
+    async def _let_reply_settle(self) -> None:
         if self._assistant:
-            await self._assistant.store_reply()  # on cancellation, stages stop in no fixed order
+            with trio.move_on_after(SETTLE_LIMIT):
+                await self._assistant.wait_for_heard_words()
+
+    async def _store_unfinished_turn(self, ending: Frame) -> None:
+        if self._assistant:  # it goes first, and on cancellation stages stop in no fixed order
+            await self._assistant.hear(ending, FrameDirection.DOWNSTREAM)
         await self._turn.flush()
         for text in await self._announce():
             await self.emit_event("on_user_message", text)
@@ -177,10 +177,14 @@ class LLMUserAggregator(LLMContextAggregator):
             await super()._request_reply()
 
     def _note_request(self) -> None:
-        self._answers_when_asked = self._assistant.answers if self._assistant else None
+        self._replies_when_asked = self._assistant.replies_stored if self._assistant else None
 
-    def _is_unanswered(self) -> bool:
-        return self._assistant is not None and self._assistant.answers == self._answers_when_asked
+    async def _recover_reply(self) -> None:
+        """A cough makes no turn, but it must not cost the caller the answer that it held up."""
+        if self._assistant and self._assistant.replies_stored == self._replies_when_asked:
+            await self._request_reply()
+        elif self._assistant and self._replies_when_asked is not None:
+            await self.push_frame(LLMResumeFrame())
 
     def _joined(self, parts: list[str]) -> str:
         return join_phrases(parts)

@@ -29,6 +29,7 @@ from pipeflow.frames.llm import (
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
     LLMMessagesAppendFrame,
+    LLMResumeFrame,
     LLMRunFrame,
 )
 from pipeflow.frames.text import (
@@ -73,6 +74,7 @@ __all__ = [
     "LLMFullResponseEndFrame",
     "LLMFullResponseStartFrame",
     "LLMMessagesAppendFrame",
+    "LLMResumeFrame",
     "LLMRunFrame",
     "LLMTextFrame",
     "MetricsFrame",

@@ -24,6 +24,11 @@ class LLMRunFrame(ReplyFrame):
 
 
 @define(slots=False)
+class LLMResumeFrame(ReplyFrame):
+    """An interruption turned out to have no words: the LLM may give any answer it still owes."""
+
+
+@define(slots=False)
 class LLMMessagesAppendFrame(Frame):
     """Adds messages to the context or, once `applied`, announces that they were added."""
 

@@ -79,8 +79,6 @@ class TTSStoppedFrame(ReplyFrame):
 class TTSTextFrame(TextFrame):
     """Spoken text: a sentence ahead of its audio, or, from the output, a word once heard."""
 
-    interruptible = True
-
 
 @define(slots=False)
 class TTSWordTimingFrame(ReplyFrame):

@@ -36,9 +36,8 @@ class FrameProcessor(EventEmitter):
     handles: FrameTypes = ()
     ignores: FrameTypes = ()
 
-    # Set by stages that treat a plain TextFrame as the caller's words, and by audio outputs.
+    # Set by stages that treat a plain TextFrame as the caller's words.
     takes_text_as_input: ClassVar[bool] = False
-    plays_audio: ClassVar[bool] = False
 
     name: str = "FrameProcessor"
     pipeline: "Pipeline | None" = None

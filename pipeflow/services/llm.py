@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
+from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools import RegisteredTool, ToolCall, ToolRunner
 from pipeflow.frames import (
@@ -14,6 +15,7 @@ from pipeflow.frames import (
     LLMContextFrame,
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
+    LLMResumeFrame,
     LLMTextFrame,
 )
 from pipeflow.frames.messages import Message
@@ -26,7 +28,7 @@ __all__ = ["LLMService", "ToolCall"]
 class LLMService(Service):
     """A provider writes `generate`. Streaming, interruption and tool rounds are done here."""
 
-    handles = (LLMContextFrame,)
+    handles = (LLMContextFrame, LLMResumeFrame)
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_request": ("context",),
         "on_tool_result": ("call", "result"),
@@ -39,11 +41,14 @@ class LLMService(Service):
         self.max_tool_rounds = max_tool_rounds
         self.tool_time_after_hang_up = tool_time_after_hang_up
         self._runner = ToolRunner(self, self._schedule_follow_up)
-        self._follow_up = Timer(self, self._tell_results, interruptible=True)
+        self._follow_up = Timer(self, self._reply, interruptible=True)
         self._rounds = 0
-        # The context being answered. None after an interruption: the caller has the floor, and
-        # their turn's request will carry any results that come in meanwhile.
-        self._answering: LLMContext | None = None
+        self._context: LLMContext | None = None
+        # After an interruption the caller has the floor, and their turn's request will carry any
+        # results that come in meanwhile.
+        self._has_floor = False
+        self._last_response: Message | None = None
+        self._was_generated_whole = self._has_untold_results = False
 
     def generate(self, context: LLMContext) -> AsyncGenerator[str | ToolCall, None]:
         """Yield the response's text, piece by piece, and its tool calls."""
@@ -72,21 +77,47 @@ class LLMService(Service):
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, LLMContextFrame):
-            self._answering, self._rounds = frame.context, 0
-            if not self._runner.is_waiting_at_end_of(frame.context):
-                await self._respond(frame.context)
+            self._context, self._rounds = frame.context, 0
+            return await self._reply()
+        if isinstance(frame, LLMResumeFrame):
+            if self._owes_answer():
+                await self._reply()
+            self._has_floor = True
             return
         if isinstance(frame, InterruptionFrame):
-            self._answering = None
+            self._has_floor = False
             self._follow_up.cancel()
             self._runner.interrupt()
             if isinstance(frame, HangUpFrame):
                 self._runner.finish_within(self.tool_time_after_hang_up)
         await self.push_frame(frame, direction)
 
-    async def _respond(self, context: LLMContext) -> None:
+    def _owes_answer(self) -> bool:
+        if self._has_untold_results or self._runner.is_running:
+            return self._has_untold_results
+        if self._last_response is None or not self._last_response["content"]:
+            return True  # none of it was heard
+        # A reply that was partly heard stays cut, unless it may have been leading up to an action.
+        return bool(self._runner.tools) and not self._was_generated_whole
+
+    async def _reply(self) -> None:
+        if (context := self._context) is None:
+            return
+        assistant = LLMAssistantAggregator.serving(context, self)
+        was_speaking, self._has_floor, self._last_response = self._has_floor, True, None
+        if assistant and was_speaking and self.pipeline:
+            # The model must know what the caller has heard so far, or it would say it again.
+            await assistant.wait_for_response(self.pipeline.processors_after(self))
+        if self._has_floor and not self._runner.is_waiting_at_end_of(context):
+            response: Message = {"role": "assistant", "content": None}
+            if assistant:
+                assistant.next_response = response
+            await self._respond(context, response)
+
+    async def _respond(self, context: LLMContext, response: Message) -> None:
         self._follow_up.cancel()  # this request holds every result so far
-        response: Message = {"role": "assistant", "content": None}
+        self._last_response = response
+        self._was_generated_whole = self._has_untold_results = False
         calls: list[ToolCall] = []
         has_text = False
 
@@ -108,18 +139,13 @@ class LLMService(Service):
             elif calls and not self.interruption_pending:
                 self._rounds += 1
                 self._runner.start(context, response, calls)
+        self._was_generated_whole = True
         await self.push_frame(LLMFullResponseEndFrame())
 
     def _schedule_follow_up(self) -> None:
-        if self._answering:
+        self._has_untold_results = True
+        if self._has_floor:
             self._follow_up.set(0)
-
-    async def _tell_results(self) -> None:
-        assert self.pipeline is not None
-        # The model must know what the caller has heard so far, or it would say it again.
-        await self.pipeline.wait_until_quiet(self.pipeline.processors_after(self))
-        if self._answering and not self._runner.is_waiting_at_end_of(self._answering):
-            await self._respond(self._answering)
 
 
 async def _relay(to: LLMService, event: str, _emitter: LLMService, *args: Any) -> None:

@@ -90,15 +90,20 @@ class STTService(BaseSTTService):
             try:
                 with self._audio.clone() as audio:
                     await self.recognize(audio)
-                if self._audio_ended and not self._audio.statistics().current_buffer_used:
-                    return self._finished.set()
-                raise ServiceError("the provider ended the stream")
+                if not self._all_audio_taken:
+                    raise ServiceError("the provider ended the stream")
             except Exception as error:
                 if trio.current_time() - began >= HEALTHY_SECONDS:
                     delays = iter(RECONNECT_DELAYS)
                 delay = next(delays, None)
-                await self._report(error, fatal=delay is None)
-                await trio.sleep(delay or 0)
+                await self._report(error, fatal=delay is None and not self._all_audio_taken)
+            if self._all_audio_taken:
+                return self._finished.set()
+            await trio.sleep(delay or 0)
+
+    @property
+    def _all_audio_taken(self) -> bool:
+        return self._audio_ended and not self._audio.statistics().current_buffer_used
 
 
 class SegmentedSTTService(BaseSTTService):

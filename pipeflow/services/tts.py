@@ -106,7 +106,9 @@ class TTSService(Service):
             if not self._in_speech:
                 self._in_speech = True
                 await self.push_frame(TTSStartedFrame())
-            await self.push_frame(TTSTextFrame(sentence))
+            unheard = TTSTextFrame(sentence)
+            unheard.interruptible = True
+            await self.push_frame(unheard)
             complete = await self._push_audio(spoken)
             await self.push_frame(TTSSentenceEndFrame(complete))
 

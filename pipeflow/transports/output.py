@@ -5,6 +5,7 @@ from collections import deque
 import trio
 
 from pipeflow.audio.convert import AudioConverter
+from pipeflow.conversation.hearing import ReplyOutput
 from pipeflow.frames import (
     BotStartedSpeakingFrame,
     BotStoppedSpeakingFrame,
@@ -27,7 +28,6 @@ from pipeflow.frames import (
     TTSTextFrame,
     UserTextFrame,
 )
-from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.transports.playback import TOLERANCE, Playback
 
 DOWNSTREAM, UPSTREAM = FrameDirection
@@ -36,7 +36,7 @@ DOWNSTREAM, UPSTREAM = FrameDirection
 MOST_BUFFERED = 30.0
 
 
-class BaseOutputTransport(FrameProcessor):
+class BaseOutputTransport(ReplyOutput):
     """A subclass writes `write_audio` and `clear_audio`. No interruption ever cancels either.
 
     Audio is written in pieces of `chunk` seconds, `lead` seconds before it is due, and is taken
@@ -45,7 +45,6 @@ class BaseOutputTransport(FrameProcessor):
 
     handles = (Frame,)
     ignores = (SystemFrame, ErrorFrame)
-    plays_audio = True
 
     def __init__(
         self,
@@ -83,10 +82,19 @@ class BaseOutputTransport(FrameProcessor):
         """When, on trio's clock, the audio written so far will have been heard."""
         return self._playback.plays_until
 
+    @property
+    def in_reply(self) -> bool:
+        return self._playback.in_reply
+
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         playback, now = self._playback, trio.current_time()
-        if isinstance(frame, InterruptionFrame | CancelFrame):
-            return await self._stop_playing(isinstance(frame, CancelFrame))
+        if isinstance(frame, CancelFrame):
+            self.cut_off()
+            return await self._clear()
+        if isinstance(frame, InterruptionFrame):
+            self.cut_off()
+            self._keep_playing()
+            return await self._report([])
         if direction is UPSTREAM or isinstance(frame, SystemFrame | ErrorFrame | StartFrame):
             return await self.push_frame(frame, direction)
         if isinstance(frame, OutputAudioRawFrame):
@@ -103,17 +111,13 @@ class BaseOutputTransport(FrameProcessor):
             await trio.sleep(excess + self._lead)
             now = trio.current_time()
 
-    async def _stop_playing(self, for_good: bool) -> None:
+    def cut_off(self) -> None:
         now = trio.current_time()
         self._interruptions += 1
         self._to_clear += max(self._playback.plays_until - now, 0)
         self._converter.reset()
         self._outbox = deque(item for item in self._outbox if not item[0].interruptible)
-        released = self._playback.interrupt(now)
-        if for_good:
-            return await self._clear()
-        self._keep_playing()
-        await self._report(released)
+        self._post(self._playback.interrupt(now))
 
     def _keep_playing(self) -> None:
         if self._playing:
@@ -166,14 +170,19 @@ class BaseOutputTransport(FrameProcessor):
             signal = BotStartedSpeakingFrame if speaking else BotStoppedSpeakingFrame
             self._outbox += ((signal(), DOWNSTREAM), (signal(), UPSTREAM))
 
-    async def _report(self, released: list[Frame]) -> None:
-        """Two tasks report, so frames leave through one queue that keeps their order."""
+    def _post(self, released: list[Frame]) -> None:
         for frame in released:
             self._outbox.append((frame, DOWNSTREAM))
             if isinstance(frame, _REPORTED) and not isinstance(frame, UserTextFrame):
                 self._outbox.append((HeardFrame(frame), UPSTREAM))
+                for listener in self.listeners:
+                    listener(frame)
             if isinstance(frame, ReplyEndFrame):
                 self._set_speaking(False)
+
+    async def _report(self, released: list[Frame]) -> None:
+        """Two tasks report, so frames leave through one queue that keeps their order."""
+        self._post(released)
         playback = self._playback
         if not playback.in_reply and playback.unheard(trio.current_time()) <= TOLERANCE:
             self._set_speaking(False)

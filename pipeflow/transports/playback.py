@@ -8,7 +8,7 @@ playback has passed.
 import copy
 import math
 from collections import deque
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pipeflow.frames import (
     EndFrame,
@@ -35,6 +35,14 @@ TOLERANCE = 1e-6
 _CLOSES_REPLY = LLMFullResponseEndFrame | TTSStoppedFrame
 
 
+class _Stretch(NamedTuple):
+    """Part of the timeline that plays with no gap, and the clock time at which it ends."""
+
+    start: float
+    end: float
+    ends_at: float
+
+
 class Playback:
     def __init__(self, bytes_per_second: int, latency: float = 0.0) -> None:
         self._bytes_per_second = bytes_per_second
@@ -43,6 +51,7 @@ class Playback:
         self.plays_until = -math.inf
         self.in_reply = False
         self._queued = self._written = 0  # bytes
+        self._stretches: deque[_Stretch] = deque()
         self._cues: deque[tuple[float, Frame] | SpokenSentence] = deque()
         self._sentence: SpokenSentence | None = None
         self._unclaimed_from: float | None = None
@@ -53,7 +62,12 @@ class Playback:
         return self._queued / self._bytes_per_second
 
     def position(self, now: float) -> float:
-        return self._written / self._bytes_per_second - max(self.plays_until - now, 0)
+        while self._stretches and self._stretches[0].ends_at <= now:
+            self._stretches.popleft()
+        if not self._stretches:
+            return self._written / self._bytes_per_second
+        playing = self._stretches[0]
+        return max(playing.end - (playing.ends_at - now), playing.start)
 
     def unheard(self, now: float) -> float:
         return self._end - self.position(now)
@@ -98,8 +112,13 @@ class Playback:
         """Count audio as playing from when its write began, unless that write was held up."""
         seconds = size / self._bytes_per_second
         starts = max(began, ended - seconds) + self._latency
-        self.plays_until = max(self.plays_until, starts) + seconds
+        start = self._written / self._bytes_per_second
+        if starts <= self.plays_until + TOLERANCE and self._stretches:
+            start, starts = self._stretches.pop().start, self.plays_until
         self._written += size
+        self.plays_until = starts + seconds
+        end = self._written / self._bytes_per_second
+        self._stretches.append(_Stretch(start, end, self.plays_until))
 
     def next_write_at(self, lead: float) -> float:
         return self.plays_until - self._latency - lead if self.unwritten else math.inf
@@ -108,8 +127,10 @@ class Playback:
         """The clock time of the next cue, or of the end of what was written if that is sooner."""
         cue = self._cues[0] if self._cues else None
         at = cue.next_end if isinstance(cue, SpokenSentence) else cue and cue[0]
-        ahead = 0 if at is None else self._written / self._bytes_per_second - at
-        return self.plays_until - max(ahead, 0)
+        for stretch in self._stretches:
+            if at is not None and at <= stretch.end:
+                return stretch.ends_at - (stretch.end - max(at, stretch.start))
+        return self.plays_until
 
     def release(self, now: float) -> list[Frame]:
         position = self.position(now) + TOLERANCE
@@ -137,6 +158,7 @@ class Playback:
         survivors = [cue[1] for cue in self._cues if isinstance(cue, tuple)]
         self._cues = deque((0, frame) for frame in survivors if not frame.interruptible)
         self.unwritten.clear()
+        self._stretches.clear()
         self._queued = self._written = 0
         self._unclaimed_from = None
         self.plays_until = min(self.plays_until, now)

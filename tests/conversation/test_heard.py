@@ -12,8 +12,10 @@ from pipeflow import (
     InterruptionFrame,
     LLMContextAggregatorPair,
     LLMMessagesAppendFrame,
+    LLMRunFrame,
     TextFrame,
     TTSSpeakFrame,
+    TTSTextFrame,
 )
 from pipeflow.testing import Pause, ScriptedLLM, ScriptedTTS, run_frames, simulate_call
 
@@ -135,3 +137,34 @@ async def test_a_stage_that_saves_on_the_end_has_the_last_reply(assistant_first)
         "assistant",
     ]
     assert run.downstream.times_of(Frame)[-1] == 4
+
+
+class Shout(FrameProcessor):
+    async def process_frame(self, frame, direction):
+        if isinstance(frame, TTSTextFrame):
+            frame = TTSTextFrame(frame.text.upper())
+        await self.push_frame(frame, direction)
+
+
+@pytest.mark.parametrize(
+    ("ending", "rewrites", "stored"),
+    [
+        (InterruptionFrame, False, "Your table is"),
+        (InterruptionFrame, True, "YOUR TABLE IS"),
+        (CancelFrame, False, "Your table is"),
+        (CancelFrame, True, "YOUR TABLE"),  # the last word must not get around the rewriter
+    ],
+)
+async def test_heard_words_still_on_their_way_are_stored(ending, rewrites, stored):
+    assistant = LLMContextAggregatorPair().assistant
+    stages = [ScriptedTTS(), Speaker(), *[Shout()][:rewrites], Probe({TextFrame: 0.2}), assistant]
+    await run_frames(stages, [TTSSpeakFrame(BOOKED), Pause(1.45), ending()])
+    assert said(assistant.context.messages) == [("assistant", stored)]
+
+
+async def test_a_request_made_during_a_reply_waits_to_include_it():
+    user, assistant = LLMContextAggregatorPair()
+    llm = ScriptedLLM([BOOKED, "Anything else?"])
+    frames = [InputTextRawFrame("Book it"), Pause(1), LLMRunFrame()]
+    await run_frames([user, llm, ScriptedTTS(), Speaker(), assistant], frames)
+    assert said(llm.requests[1]) == [("user", "Book it"), ("assistant", BOOKED)]

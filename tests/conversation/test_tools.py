@@ -2,12 +2,20 @@
 
 import json
 import threading
+import time
 
 import pytest
 import trio
-from stages import make_agent, said
+from stages import Probe, make_agent, said
 
-from pipeflow import EndFrame, InputTextRawFrame, LLMContextAggregatorPair
+from pipeflow import (
+    EndFrame,
+    InputTextRawFrame,
+    InterruptionFrame,
+    LLMContextAggregatorPair,
+    LLMRunFrame,
+    TTSSpeakFrame,
+)
 from pipeflow.testing import ScriptedLLM, ToolCall, ToolUse, run_frames, simulate_call
 
 
@@ -155,3 +163,69 @@ async def test_rounds_in_one_turn_are_capped():
     run = await run_frames([user, llm, assistant], [InputTextRawFrame("Go")])
     assert len(results(pair.context.messages)) == 3
     assert [frame.error for frame in run.upstream] == ["gave up after 3 tool rounds in one turn"]
+
+
+@pytest.mark.parametrize("meanwhile", ["filler", "another turn"])
+async def test_a_result_is_told_after_a_cough_though_the_bot_has_spoken_since_the_call(meanwhile):
+    async def book():
+        if meanwhile == "filler":
+            await llm.push_frame(TTSSpeakFrame("One moment."))
+        await trio.sleep(9)
+
+    async def script(caller):
+        await caller.type("Book it")
+        await caller.wait(1)
+        if meanwhile == "another turn":
+            await caller.type("Hello?")
+        await caller.wait(3)
+        await caller.cough()
+        await caller.listen()
+
+    waiting = ["One moment."] if meanwhile == "another turn" else []
+    llm = ScriptedLLM([ToolCall("book"), *waiting, "Booked."])
+    llm.register_function("book", book)
+    assert (await simulate_call(make_agent(llm), script)).heard == ["One moment.", "Booked."]
+
+
+@pytest.mark.parametrize("has_tools", [False, True])
+async def test_a_cough_over_a_lead_in_does_not_lose_the_action(has_tools):
+    async def script(caller):
+        await caller.type("Book it")
+        await caller.wait(2.5)
+        await caller.cough()
+        await caller.wait(20)
+
+    lead_in = ["Sure. I will book that", ToolCall("book")]
+    llm = ScriptedLLM([lead_in, ToolCall("book"), "Booked."], token_delay=1)
+    if has_tools:
+        llm.register_function("book", takes(0))
+    call = await simulate_call(make_agent(llm), script)
+    assert call.heard == (["Sure.", "Booked."] if has_tools else ["Sure."])
+
+
+async def test_speech_heard_before_a_call_is_stored_before_it():
+    async def script(caller):
+        await caller.pipeline.queue_frames([TTSSpeakFrame("Welcome to us."), LLMRunFrame()])
+        await caller.listen()
+
+    llm = ScriptedLLM([ToolCall("now"), "Hello."])
+    llm.register_function("now", time.time)
+    call = await simulate_call(make_agent(llm), script)
+    assert [role for role, _ in said(call.messages)] == [
+        "assistant",
+        "assistant",
+        "tool",
+        "assistant",
+    ]
+    assert call.messages[0]["content"] == "Welcome to us."
+
+
+async def test_unrelated_work_in_a_later_stage_does_not_delay_the_follow_up():
+    async def upload(stage, _):
+        stage.start_task(trio.sleep, 25)
+
+    llm, asked_at = ScriptedLLM([ToolCall("book"), "Done."]), []
+    llm.register_function("book", takes(1))
+    llm.add_event_handler("on_request", lambda _: asked_at.append(trio.current_time()))
+    await simulate_call(make_agent(llm, extra=[Probe({InterruptionFrame: upload})]), ["Go"])
+    assert asked_at == pytest.approx([0.9, 1.9])

@@ -1,6 +1,7 @@
 """P9: no word of the caller's is lost, and a turn gets one reply."""
 
 import pytest
+import trio
 from stages import Probe, said
 
 from pipeflow import (
@@ -142,3 +143,10 @@ async def test_callbacks_replace_how_text_is_kept_and_stored():
     run = await run_frames(user, [START, Final("darn"), Final("it"), STOP])
     assert user.context.messages == [{"role": "user", "content": "*** it", "at": 1}]
     assert len(run.downstream.of(LLMContextFrame)) == 1
+
+
+async def test_no_reply_is_asked_for_if_the_caller_goes_on_while_their_words_are_being_stored():
+    params = LLMUserAggregatorParams(custom_append_callback=lambda _: trio.sleep(0.5))
+    frames = [START, Final("I need"), STOP, Pause(0.5), START, Pause(2), Final("help"), STOP]
+    run = await run_frames(LLMUserAggregator(params=params), frames)
+    assert run.downstream.times_of(LLMContextFrame) == [3.3]

@@ -121,3 +121,14 @@ async def test_a_stream_that_keeps_failing_is_fatal():
     with pytest.raises(PipelineError, match="ConnectionError"):
         await run_frames(stt := Streaming(failures=99), [Pause(60)])
     assert stt.connections == 4
+
+
+async def test_trouble_after_the_last_audio_does_not_fail_the_call():
+    class Abrupt(STTService):
+        async def recognize(self, audio):
+            async for _ in audio:
+                pass
+            raise ConnectionError
+
+    run = await run_frames(Abrupt(), sound(1, 0))
+    assert (run.upstream, run.duration) == ([ErrorFrame("the provider raised ConnectionError")], 0)

@@ -108,3 +108,9 @@ async def test_a_write_under_way_is_finished_and_then_cleared():
     run = await run_frames([ScriptedTTS(), speaker := Slow()], frames)
     assert (speaker.writes, speaker.clears, speaker.played) == ([2], [2], b"")
     assert run.downstream.texts == []
+
+
+async def test_a_gap_does_not_set_back_words_that_are_still_on_their_way_to_the_ear():
+    stages = [ScriptedTTS(delay=0.65), Speaker(latency=0.3)]
+    run = await run_frames(stages, [TTSSpeakFrame("One! Two!")])
+    assert run.downstream.times_of(TextFrame) == [1.35, 2]
