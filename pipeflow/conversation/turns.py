@@ -40,6 +40,10 @@ class Turn:
         wait = self.transcript_timeout if self._awaits_words else 0
         return self._paused_at + max(wait, self.silence)
 
+    @property
+    def awaits_transcript(self) -> bool:
+        return self.is_open and (self._awaits_words or self._transcribing > 0)
+
     def started_speaking(self) -> None:
         self.is_open = self.speaking = self._spoken = self._awaits_words = True
 

@@ -72,6 +72,7 @@ class LLMUserAggregator(LLMContextAggregator):
         self._timer = Timer(self, self._end_turn)
         self._may_answer = True
         self._had_words = False
+        self._typed_over_speech: list[TextFrame] = []
         self._last_message: Message | None = None
         self._replies_when_asked: int | None = None
 
@@ -120,6 +121,8 @@ class LLMUserAggregator(LLMContextAggregator):
             return
         was_open = self._state.is_open
         if isinstance(frame, InputTextRawFrame):
+            if self._state.awaits_transcript:
+                return self._typed_over_speech.append(frame)
             self._state.got_typed_text()
         else:
             self._state.got_words(self._now())
@@ -130,10 +133,17 @@ class LLMUserAggregator(LLMContextAggregator):
         if not self._params.accumulate_text_parts:
             await self._let_reply_settle()
         await self._take_text(frame)
+        if not self._state.awaits_transcript:
+            await self._take_typed_over_speech()
         if isinstance(frame, InputTextRawFrame) and not was_open:
             await self._end_turn()
         else:
             self._schedule_end()
+
+    async def _take_typed_over_speech(self) -> None:
+        """Typed text arrives at once, so it waits for the words that were spoken before it."""
+        while self._typed_over_speech:
+            await self._take_text(self._typed_over_speech.pop(0))
 
     def _schedule_end(self) -> None:
         if (due := self._state.due) is None:
@@ -144,6 +154,7 @@ class LLMUserAggregator(LLMContextAggregator):
     async def _end_turn(self) -> None:
         await self._let_reply_settle()
         if self._is_due():
+            await self._take_typed_over_speech()
             await self._turn.flush()
         if not self._is_due():
             return  # the caller went on during one of those two waits
@@ -167,6 +178,7 @@ class LLMUserAggregator(LLMContextAggregator):
     async def _store_unfinished_turn(self, ending: Frame) -> None:
         if self._assistant:  # it goes first, and on cancellation stages stop in no fixed order
             await self._assistant.hear(ending, FrameDirection.DOWNSTREAM)
+        await self._take_typed_over_speech()
         await self._turn.flush()
         for text in await self._announce():
             await self.emit_event("on_user_message", text)

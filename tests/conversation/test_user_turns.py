@@ -67,6 +67,8 @@ async def test_a_turn_interrupts_and_after_its_silence_is_stored_announced_and_r
         [Final("Move my booking.")],
         [START, TextFrame("Move"), TextFrame("my booking."), STOP],
         [InputTextRawFrame("Move my booking.")],
+        [START, STOP, InputTextRawFrame("my booking."), Pause(0.5), Final("Move")],
+        [START, InputTextRawFrame("Move my booking."), STOP],
     ],
 )
 async def test_however_the_words_arrive_there_is_one_message_and_one_reply(frames):
