@@ -45,6 +45,7 @@ class LLMAssistantAggregator(LLMContextAggregator):
     ) -> None:
         super().__init__(context, params, name=name)
         self.replies_stored = 0
+        self.request_reached_llm = False
         # The LLM's message for the response being heard, and for one whose turn has yet to come.
         self._response: Message | None = None
         self.next_response: Message | None = None

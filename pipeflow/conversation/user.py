@@ -91,6 +91,7 @@ class LLMUserAggregator(LLMContextAggregator):
             await self._take_words(frame)
         elif await self._note_signal(frame):
             self._schedule_end()
+            await self._take_typed_over_speech()
             await self.push_frame(frame)
             if self.pipeline is None and isinstance(frame, UserStoppedSpeakingFrame):
                 await self._end_turn()  # no timer fires outside a pipeline
@@ -133,16 +134,15 @@ class LLMUserAggregator(LLMContextAggregator):
         if not self._params.accumulate_text_parts:
             await self._let_reply_settle()
         await self._take_text(frame)
-        if not self._state.awaits_transcript:
-            await self._take_typed_over_speech()
+        await self._take_typed_over_speech()
         if isinstance(frame, InputTextRawFrame) and not was_open:
             await self._end_turn()
         else:
             self._schedule_end()
 
-    async def _take_typed_over_speech(self) -> None:
+    async def _take_typed_over_speech(self, *, at_once: bool = False) -> None:
         """Typed text arrives at once, so it waits for the words that were spoken before it."""
-        while self._typed_over_speech:
+        while self._typed_over_speech and (at_once or not self._state.awaits_transcript):
             await self._take_text(self._typed_over_speech.pop(0))
 
     def _schedule_end(self) -> None:
@@ -154,7 +154,7 @@ class LLMUserAggregator(LLMContextAggregator):
     async def _end_turn(self) -> None:
         await self._let_reply_settle()
         if self._is_due():
-            await self._take_typed_over_speech()
+            await self._take_typed_over_speech(at_once=True)
             await self._turn.flush()
         if not self._is_due():
             return  # the caller went on during one of those two waits
@@ -178,7 +178,7 @@ class LLMUserAggregator(LLMContextAggregator):
     async def _store_unfinished_turn(self, ending: Frame) -> None:
         if self._assistant:  # it goes first, and on cancellation stages stop in no fixed order
             await self._assistant.hear(ending, FrameDirection.DOWNSTREAM)
-        await self._take_typed_over_speech()
+        await self._take_typed_over_speech(at_once=True)
         await self._turn.flush()
         for text in await self._announce():
             await self.emit_event("on_user_message", text)
@@ -189,14 +189,16 @@ class LLMUserAggregator(LLMContextAggregator):
             await super()._request_reply()
 
     def _note_request(self) -> None:
-        self._replies_when_asked = self._assistant.replies_stored if self._assistant else None
+        if self._assistant:
+            self._replies_when_asked = self._assistant.replies_stored
+            self._assistant.request_reached_llm = False
 
     async def _recover_reply(self) -> None:
         """A cough makes no turn, but it must not cost the caller the answer that it held up."""
         if self._assistant and self._assistant.replies_stored == self._replies_when_asked:
             await self._request_reply()
         elif self._assistant and self._replies_when_asked is not None:
-            await self.push_frame(LLMResumeFrame())
+            await self.push_frame(LLMResumeFrame(not self._assistant.request_reached_llm))
 
     def _joined(self, parts: list[str]) -> str:
         return join_phrases(parts)

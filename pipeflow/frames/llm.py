@@ -27,6 +27,9 @@ class LLMRunFrame(ReplyFrame):
 class LLMResumeFrame(ReplyFrame):
     """An interruption turned out to have no words: the LLM may give any answer it still owes."""
 
+    # The interruption dropped the request on its way to the LLM.
+    request_was_lost: bool = False
+
 
 @define(slots=False)
 class LLMMessagesAppendFrame(Frame):

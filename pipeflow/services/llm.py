@@ -16,6 +16,7 @@ from pipeflow.frames import (
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
     LLMResumeFrame,
+    LLMRunFrame,
     LLMTextFrame,
 )
 from pipeflow.frames.messages import Message
@@ -80,6 +81,8 @@ class LLMService(Service):
             self._context, self._rounds = frame.context, 0
             return await self._reply()
         if isinstance(frame, LLMResumeFrame):
+            if frame.request_was_lost:  # ask again from the top, so that it passes every stage
+                return await self.push_frame(LLMRunFrame(), FrameDirection.UPSTREAM)
             if self._owes_answer():
                 await self._reply()
             self._has_floor = True
@@ -105,9 +108,10 @@ class LLMService(Service):
             return
         assistant = LLMAssistantAggregator.serving(context, self)
         was_speaking, self._has_floor, self._last_response = self._has_floor, True, None
-        if assistant and was_speaking and self.pipeline:
-            # The model must know what the caller has heard so far, or it would say it again.
-            await assistant.wait_for_response(self.pipeline.processors_after(self))
+        if assistant and self.pipeline:
+            assistant.request_reached_llm = True
+            if was_speaking:  # the model must know what has been heard, or it would say it again
+                await assistant.wait_for_response(self.pipeline.processors_after(self))
         if self._has_floor and not self._runner.is_waiting_at_end_of(context):
             response: Message = {"role": "assistant", "content": None}
             if assistant:

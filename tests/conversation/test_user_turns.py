@@ -20,6 +20,7 @@ from pipeflow import (
     LLMUserAggregatorParams,
     TextFrame,
     TranscriptionFrame,
+    TTSSpeakFrame,
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
 )
@@ -152,3 +153,10 @@ async def test_no_reply_is_asked_for_if_the_caller_goes_on_while_their_words_are
     frames = [START, Final("I need"), STOP, Pause(0.5), START, Pause(2), Final("help"), STOP]
     run = await run_frames(LLMUserAggregator(params=params), frames)
     assert run.downstream.times_of(LLMContextFrame) == [3.3]
+
+
+async def test_a_request_that_a_cough_dropped_is_made_again_though_a_filler_was_heard():
+    frames = [InputTextRawFrame("Hours?"), Pause(1), START, Pause(0.1), TTSSpeakFrame("Hmm."), STOP]
+    user, assistant = pair = LLMContextAggregatorPair()
+    await run_frames([user, Probe({LLMContextFrame: 2}), ScriptedLLM(["Nine."]), assistant], frames)
+    assert [text for _, text in said(pair.context.messages)] == ["Hours?", "Hmm.", "Nine."]
