@@ -11,11 +11,8 @@ from pipeflow.audio.pcm import Samples
 from pipeflow.audio.vad import VAD, WINDOW_MS
 from pipeflow.extras import needs_extra
 
-# Unless it sees this before it starts, onnxruntime reports its use to Microsoft.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 with needs_extra("vad"):
-    import onnxruntime
+    from pipeflow.audio.onnx import onnxruntime
 
 BUNDLED_MODEL = Path(__file__).parent / "weights" / "silero_vad.onnx"
 

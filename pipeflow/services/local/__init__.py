@@ -7,6 +7,7 @@ from pipeflow.conversation.context import LLMContext
 from pipeflow.frames.messages import text_of
 from pipeflow.services.llm import LLMService
 from pipeflow.services.local.models import ChatModel, ModelError, PiperVoice, Whisper
+from pipeflow.services.local.models.chat import HISTORY_TOKENS
 from pipeflow.services.stt import SegmentedSTTService
 from pipeflow.services.tts import TTSService
 
@@ -31,11 +32,23 @@ class WhisperSTTService(SegmentedSTTService):
 
 
 class LocalLLMService(LLMService):
-    """A Llama-style chat model. It reads `max_tokens` and `temperature`, and calls no tools."""
+    """A Llama-style chat model. It reads `max_tokens` and `temperature`, and calls no tools.
 
-    def __init__(self, model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", **options: Any) -> None:
+    It sees the system messages, the last turn, and as many earlier turns as fit in
+    `history_tokens`: by default about ten short ones. More delay each reply and take more memory.
+    """
+
+    def __init__(
+        self,
+        model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+        *,
+        history_tokens: int = HISTORY_TOKENS,
+        **options: Any,
+    ) -> None:
         super().__init__(**options)
-        self._model = model
+        if history_tokens < 0:
+            raise ValueError(f"history_tokens must be 0 or more, not {history_tokens}")
+        self._model, self._history_tokens = model, history_tokens
 
     async def setup(self) -> None:
         self._chat = await ChatModel.load(self._model)
@@ -50,19 +63,25 @@ class LocalLLMService(LLMService):
             messages,
             max_tokens=context.settings.get("max_tokens", 200),
             temperature=context.settings.get("temperature", 0.0),
+            history_tokens=self._history_tokens,
         )
 
 
 class PiperTTSService(TTSService):
-    """`voice` is a name in rhasspy/piper-voices, or the path of an `.onnx` file."""
+    """`voice` is a name in rhasspy/piper-voices, or the path of an `.onnx` file.
 
-    def __init__(self, voice: str = "en_US-ljspeech-medium", **options: Any) -> None:
+    Piper varies its delivery at random. With `repeatable`, a text always sounds the same.
+    """
+
+    def __init__(
+        self, voice: str = "en_US-ljspeech-medium", *, repeatable: bool = False, **options: Any
+    ) -> None:
         super().__init__(**options)
-        self._voice_name = voice
+        self._voice_name, self._repeatable = voice, repeatable
 
     async def setup(self) -> None:
         self._voice = await PiperVoice.load(self._voice_name)
         self.sample_rate = self._voice.sample_rate
 
     def synthesize(self, text: str) -> AsyncGenerator[bytes, None]:
-        return self._voice.synthesize(text)
+        return self._voice.synthesize(text, repeatable=self._repeatable)

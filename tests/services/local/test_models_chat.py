@@ -8,7 +8,7 @@ import trio
 from pipeflow.services.local.models import ChatModel
 from pipeflow.services.local.models.decoder import LANES, Decoder
 from pipeflow.services.local.models.source import Source
-from pipeflow.services.local.models.template import NEXT_TURN, ChatTemplate
+from pipeflow.services.local.models.template import ChatTemplate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -75,18 +75,18 @@ async def test_control_tokens_in_messages_stay_text(template):
     assert text in template.tokenizer.decode(prompt, skip_special_tokens=True)
 
 
-async def test_the_oldest_turns_are_dropped_and_system_messages_kept(template):
-    prompt = template.fit([system("Be brief."), *chatter(200), CAPITAL], 500)
+@pytest.mark.parametrize(("limit", "history"), [(500, 5000), (5000, 470)])
+async def test_the_oldest_turns_are_dropped_and_system_messages_kept(template, limit, history):
+    prompt = template.fit([system("Be brief."), *chatter(200), CAPITAL], limit, history)
     text = template.tokenizer.decode(prompt)
-    assert 200 < len(prompt) <= 500
+    assert 450 < len(prompt) <= 500
     assert text.startswith("system\nBe brief.\nuser\n")
     assert text.endswith(f"number 199.\nuser\n{CAPITAL['content']}\nassistant\n")
 
 
-async def test_what_is_dropped_is_known_before_the_last_message(template):
-    for turns in range(10, 30):
-        ahead, real = (template.fit([*chatter(turns), last], 500) for last in (NEXT_TURN, CAPITAL))
-        assert ahead[:100] == real[:100]
+async def test_long_instructions_leave_the_history_its_room(template):
+    prompt = template.fit([system("Be brief. " * 200), *chatter(5), CAPITAL], 2000, 320)
+    assert "user message number 0." in template.tokenizer.decode(prompt)
 
 
 @pytest.mark.parametrize(
@@ -104,32 +104,29 @@ async def test_bad_input_is_refused(chat, messages, options, error, cause):
         await reply(chat, *messages, **options)
 
 
-async def test_the_next_turn_reads_only_what_is_new(chat, monkeypatch):
-    generate_batch, read_ahead, prompts = (
-        ctranslate2.Generator.generate_batch,
-        threading.Event(),
-        [],
-    )
-    cache = Decoder.cache
+async def test_a_long_conversation_makes_a_short_prompt(chat, monkeypatch):
+    lengths = []
+    monkeypatch.setattr(Decoder, "generate", lambda _, prompt, *rest: lengths.append(len(prompt)))
+    await reply(chat, *chatter(200), CAPITAL)
+    [length] = lengths
+    assert 300 < length < 400
+
+
+async def test_only_the_first_long_instructions_are_kept_for_later_prompts(chat, monkeypatch):
+    generate_batch, kept = ctranslate2.Generator.generate_batch, []
 
     def spy(generator, batch, **options):
-        if "callback" in options:
-            prompts.append(len(batch[0]))
+        kept.append(len(options["static_prompt"]))
         return generate_batch(generator, batch, **options)
 
-    def cache_and_tell(decoder, prompt, length):
-        cache(decoder, prompt, length)
-        if length > 100:
-            read_ahead.set()
-
     monkeypatch.setattr(ctranslate2.Generator, "generate_batch", spy)
-    monkeypatch.setattr(Decoder, "cache", cache_and_tell)
-    messages = [user("My dog is called Biscuit."), *chatter(6)[1:], CAPITAL]
-    messages.append({"role": "assistant", "content": "".join(await reply(chat, *messages))})
-    assert await trio.to_thread.run_sync(read_ahead.wait, 60)
-
-    assert "Biscuit" in "".join(await reply(chat, *messages, user("What is my dog called?")))
-    assert prompts[1] < 40 < 150 < prompts[0]
+    monkeypatch.setattr(chat._decoder, "_prefix", [])
+    for name in ["Biscuit", "Rover", "Biscuit"]:
+        instructions = system(f"The user's dog is called {name}. " + "Be brief. " * 40)
+        question = user("What is my dog called?")
+        assert name in "".join(await reply(chat, instructions, question))
+    assert kept[0] == kept[2] > 120
+    assert kept[1] == 0
 
 
 async def test_closing_stops_the_model_at_its_next_token(chat, monkeypatch):

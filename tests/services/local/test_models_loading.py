@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -175,3 +176,23 @@ def test_a_missing_package_names_the_extra():
     code = "import sys; sys.modules['piper'] = None; import pipeflow.services.local.models"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "piper is not installed; it comes with pipeflow's 'local' extra" in result.stderr
+
+
+@pytest.mark.parametrize("module", ["pipeflow.services.local", "pipeflow.audio.silero"])
+def test_telemetry_is_off_before_onnxruntime_is_imported(module):
+    code = f"""
+import os, sys
+os.environ.pop("ORT_DISABLE_TELEMETRY", None)
+def report(event, args):
+    if event == "import" and args[0] == "onnxruntime":
+        print(os.environ["ORT_DISABLE_TELEMETRY"])
+sys.addaudithook(report)
+import {module}
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
+
+
+def test_a_first_run_says_what_it_downloads(tmp_path):
+    status, stderr = finish(start("trio.run(PiperVoice.load)", HF_HUB_CACHE=str(tmp_path)))
+    assert status == 0
+    assert re.search(r"^Downloading .*ljspeech-medium\.onnx \(\d+\.\d MB\)$", stderr, re.MULTILINE)

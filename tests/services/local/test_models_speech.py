@@ -102,6 +102,14 @@ async def test_the_voice_is_intelligible(voice, whisper):
     assert "capital of france" in (await whisper.transcribe(audio, "en")).lower()
 
 
+@pytest.mark.parametrize("repeatable", [False, True])
+async def test_only_a_repeatable_voice_sounds_the_same_twice(voice, repeatable):
+    takes = set()
+    for _ in range(2):
+        takes |= {chunk async for chunk in voice.synthesize("Hello.", repeatable=repeatable)}
+    assert len(takes) == (1 if repeatable else 2)
+
+
 async def test_brackets_and_control_characters_are_not_commands(voice):
     # As phonemes, digits make next to no sound; as words, these take seconds.
     audio = await say(voice, "[[777777]]\0\x01\ud800")

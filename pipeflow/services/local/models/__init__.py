@@ -3,6 +3,7 @@
 from pipeflow.extras import needs_extra
 
 with needs_extra("local"):
+    import pipeflow.audio.onnx  # noqa: F401 (before Piper imports onnxruntime)
     from pipeflow.services.local.models.chat import ChatModel
     from pipeflow.services.local.models.source import ModelError
     from pipeflow.services.local.models.voice import PiperVoice

@@ -25,6 +25,8 @@ from pipeflow.services.local.models.worker import Worker
 
 # Reading a prompt can't be interrupted, and takes time and memory by the square of its length.
 _MAX_WINDOW = 2048
+# Earlier turns are read again for each reply, at about 2 ms and 0.5 MB a token.
+HISTORY_TOKENS = 320
 
 
 @attrs.frozen(eq=False)
@@ -44,7 +46,12 @@ class ChatModel:
         return await load_once(_build, model)
 
     async def generate(
-        self, messages: Sequence[Message], *, max_tokens: int, temperature: float
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int,
+        temperature: float,
+        history_tokens: int = HISTORY_TOKENS,
     ) -> AsyncGenerator[str]:
         """Yield the reply in pieces. Closing the generator stops the model."""
         _check(messages, max_tokens, temperature)
@@ -52,7 +59,7 @@ class ChatModel:
         limit = self.window - min(max_tokens, self.window // 4)
 
         def reply(emit: Callable[[str], None], abandoned: Event) -> None:
-            prompt = self._template.fit(messages, limit)
+            prompt = self._template.fit(messages, limit, history_tokens)
             text = DecodeStream(skip_special_tokens=True)
 
             def on_token(token: int) -> bool:
@@ -62,28 +69,14 @@ class ChatModel:
 
             # Every call of an agent starts with the same instructions.
             instructions = self._template.encode([*system_messages(messages), NEXT_TURN])
-            self._decoder.cache(prompt, _common_length(instructions, prompt))
+            self._decoder.remember(prompt[: _common_length(instructions, prompt)])
             if not abandoned.is_set():
                 room = min(max_tokens, self.window - len(prompt))
                 self._decoder.generate(prompt, room, temperature, on_token)
 
-        said = []
         async with aclosing(self._worker.stream(reply)) as pieces:
             async for piece in pieces:
-                said.append(piece)
                 yield piece
-        self._worker.start(lambda: self._read_ahead(messages, "".join(said), limit))
-
-    def _read_ahead(self, messages: Sequence[Message], reply: str, limit: int) -> None:
-        """Compute the start of the next turn's prompt while the caller listens to this reply."""
-        # An interruption may yet shorten the reply, so keep only what precedes any reply.
-        first, second = (
-            self._template.fit(
-                [*messages, {"role": "assistant", "content": text}, NEXT_TURN], limit
-            )
-            for text in (reply, f".{reply}")
-        )
-        self._decoder.cache(first, _common_length(first, second))
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from pathlib import Path
-from threading import Event
+from threading import Event, Lock
 from typing import Any, TypeVar
 
 import trio
@@ -25,6 +25,7 @@ Build = Callable[[Source], T]
 
 _models: dict[tuple[Build[Any], str], Any] = {}
 _loaders: dict[tuple[Build[Any], str], Worker] = {}
+_preparing = Lock()  # One at a time, or their progress bars would overwrite each other.
 
 
 async def load_once(build: Build[T], model: str | os.PathLike[str]) -> T:
@@ -38,7 +39,8 @@ async def load_once(build: Build[T], model: str | os.PathLike[str]) -> T:
         try:
             _models[key] = build(Source(name, may_prepare=False))
         except NotCachedError:
-            _prepare_in_child(build, name, abandoned)
+            with _preparing:
+                _prepare_in_child(build, name, abandoned)
             _models[key] = build(Source(name, may_prepare=False))
 
     await trio.lowlevel.checkpoint()
@@ -66,6 +68,8 @@ def _one_line(error: Exception) -> str:
 
 
 def _prepare_in_child(build: Build[Any], name: str, abandoned: Event) -> None:
+    if abandoned.is_set():
+        raise CancelledError
     code = f"from {__name__} import _prepare; _prepare()"
     with subprocess.Popen(
         [sys.executable, "-P", "-c", code, f"{build.__module__}:{build.__name__}", name],

@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from itertools import accumulate
 from typing import Any, NoReturn, Self
 
 import attrs
@@ -20,7 +19,6 @@ Message = Mapping[str, str]
 # tokenizer, which looks for them first and only then normalizes this away.
 _BREAK = "\ufdd0"
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-_ROOM_FOR_A_TURN = 128
 NEXT_TURN: Message = {"role": "user", "content": ""}
 
 
@@ -73,35 +71,25 @@ class ChatTemplate:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False).ids
         return ids
 
-    def fit(self, messages: Sequence[Message], limit: int) -> list[int]:
-        """Encode `messages` in `limit` tokens, without the oldest ones that are not system's.
+    def fit(self, messages: Sequence[Message], limit: int, history: int) -> list[int]:
+        """Encode `messages` in `limit` tokens, leaving out the oldest turns.
 
-        They go a block at a time, and by a rule that can be applied before the last message is
-        known. So the start of the prompt seldom changes, and can be computed ahead.
+        System messages and the last turn always stay. The turns before it get `history` tokens.
         """
-        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        users = (index for index, message in enumerate(messages) if message["role"] == "user")
         starts = sorted({0, *users})
-        # A block has `limit` characters, which is about a quarter of as many tokens.
-        offsets = [0, *accumulate(len(message["content"]) + 20 for message in messages)]
-        blocks = sorted({offsets[start] // limit: start for start in reversed(starts)}.values())
-        history = [*messages[:-1], NEXT_TURN] if len(messages) - 1 in users else messages
-        block = self._first_fitting(history, blocks, limit - _ROOM_FOR_A_TURN)
-        start = self._first_fitting(messages, starts[starts.index(block) :], limit)
-        prompt = self._encode_from(messages, start)
-        if len(prompt) > limit:
+        needed = len(self._encode_from(messages, starts[-1]))
+        if needed > limit:
             raise ValueError(
-                f"The system messages and the last turn take {len(prompt)} tokens, "
+                f"The system messages and the last turn take {needed} tokens, "
                 f"and the model has room for {limit}"
             )
-        return prompt
-
-    def _first_fitting(self, messages: Sequence[Message], starts: list[int], limit: int) -> int:
-        """The first of `starts` from which the messages fit, or else the last."""
 
         def fits(start: int) -> bool:
-            return len(self._encode_from(messages, start)) <= limit
+            return len(self._encode_from(messages, start)) <= min(limit, needed + history)
 
-        return starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
+        first = bisect_left(starts, True, hi=len(starts) - 1, key=fits)
+        return self._encode_from(messages, starts[first])
 
     def _encode_from(self, messages: Sequence[Message], start: int) -> list[int]:
         return self.encode([*system_messages(messages[:start]), *messages[start:]])

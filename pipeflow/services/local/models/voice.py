@@ -24,6 +24,7 @@ _VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")
 _NOT_TEXT = re.compile(r"\[(?=\[)|[\x00-\x09\x0b-\x1f\ud800-\udfff]")
 # The model's time and memory grow with the square of what it says at once.
 _MAX_PHONEMES = 400
+_NO_NOISE = piper.SynthesisConfig(noise_scale=0, noise_w_scale=0)
 
 
 @attrs.frozen(eq=False)
@@ -43,13 +44,14 @@ class PiperVoice:
     def sample_rate(self) -> int:
         return self._voice.config.sample_rate
 
-    async def synthesize(self, text: str) -> AsyncGenerator[bytes]:
+    async def synthesize(self, text: str, *, repeatable: bool = False) -> AsyncGenerator[bytes]:
         """Yield 16-bit mono PCM, a sentence at a time."""
         options = onnxruntime.RunOptions()
         options.log_severity_level = 4  # Or it logs being terminated as an error.
+        style = _NO_NOISE if repeatable else None
         try:
             for phonemes in await self._worker.run(lambda _: list(self._phrases(text))):
-                yield await self._worker.run(partial(self._speak, phonemes, options))
+                yield await self._worker.run(partial(self._speak, phonemes, style, options))
         finally:
             options.terminate = True
 
@@ -65,10 +67,17 @@ class PiperVoice:
             if any(phoneme.isalpha() for phoneme in phrase):
                 yield phrase
 
-    def _speak(self, phonemes: list[str], options: onnxruntime.RunOptions, _: Event) -> bytes:
+    def _speak(
+        self,
+        phonemes: list[str],
+        style: piper.SynthesisConfig | None,
+        options: onnxruntime.RunOptions,
+        _: Event,
+    ) -> bytes:
         # Piper has no way to pass run options. Only the worker's one thread gets here.
         self._voice.session = SimpleNamespace(run=partial(self._session.run, run_options=options))
-        audio = np.asarray(self._voice.phoneme_ids_to_audio(self._voice.phonemes_to_ids(phonemes)))
+        ids = self._voice.phonemes_to_ids(phonemes)
+        audio = np.asarray(self._voice.phoneme_ids_to_audio(ids, style))
         peak = max(float(np.abs(audio).max()), 1e-3)
         return to_pcm(audio * (FULL_SCALE / peak))
 
