@@ -1,6 +1,7 @@
 """Reads audio files as PCM, and writes PCM as WAV, a piece at a time."""
 
 import os
+import tempfile
 import wave
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -13,6 +14,7 @@ from pipeflow.audio.decoder import Decoder
 from pipeflow.audio.pcm import FULL_SCALE, SAMPLE_WIDTH, check_format, to_pcm
 
 _MAX_WAV_DATA = 2**32 - 44  # The header counts bytes in 32 bits.
+_NOT_SEEKABLE = "a WAV needs a regular file, not a pipe or a terminal"
 
 
 class AudioFileError(ValueError):
@@ -60,6 +62,16 @@ class AudioFileReader:
         self._opened.close()
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise what `WavWriter` would, without creating or changing the file."""
+    path = Path(path)
+    with _explained("write", path):
+        if path.is_fifo():
+            raise ValueError(_NOT_SEEKABLE)
+        with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
+            pass
+
+
 class WavWriter:
     """Writes PCM to a WAV file that is valid after every write, so a crash does not spoil it."""
 
@@ -71,7 +83,7 @@ class WavWriter:
         with _explained("write", self._path), ExitStack() as stack:
             self._file = stack.enter_context(self._path.open("wb"))
             if not self._file.seekable():
-                raise ValueError("a WAV needs a regular file, not a pipe or a terminal")
+                raise ValueError(_NOT_SEEKABLE)
             self._wav = stack.enter_context(wave.open(self._file, "wb"))
             self._wav.setparams((num_channels, SAMPLE_WIDTH, sample_rate, 0, "NONE", ""))
             self._append(b"")

@@ -2,29 +2,53 @@
 
 import argparse
 import logging
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import trio
 
 from pipeflow.runtime.errors import PipelineError
 
-INTERRUPTED = 130
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Outside the call there is nothing to tidy, and a KeyboardInterrupt in an import or at exit
+    # would print a traceback or be swallowed.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     options = _parse(arguments)
     _log_in_single_lines()
     try:
         from pipeflow.cli.talk import talk  # slow, and needs the local extra
 
-        return trio.run(talk, options)
-    except KeyboardInterrupt:
-        return INTERRUPTED
+        return trio.run(_until_signalled, partial(talk, options))
     except (ImportError, OSError, PipelineError, ValueError) as error:
         cause = error.__cause__ if isinstance(error, PipelineError) else None
         print(f"pipeflow: {cause or error}", file=sys.stderr)
         return 1
+
+
+async def _until_signalled(command: Callable[[], Awaitable[int]]) -> int:
+    """The first Ctrl-C or SIGTERM cancels `command`. A second ends the process at once."""
+    status, failure = 0, None
+
+    async def watch(task_status: trio.TaskStatus[None]) -> None:
+        nonlocal status
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            task_status.started()
+            status = 128 + await anext(signals)
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        await nursery.start(watch)
+        try:
+            status = await command()
+        except Exception as error:
+            failure = error  # raised below, so that it is not wrapped in an exception group
+        nursery.cancel_scope.cancel()
+    if failure:
+        raise failure
+    return status
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -46,7 +70,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "-o", "--output", metavar="WAV", help="the file for the replies (default: a new reply.wav)"
     )
     options = parser.parse_args(arguments)
-    if options.output and options.recording is None and options.say is None:
+    if options.output is not None and options.recording is None and options.say is None:
         talk.error("-o needs a recording or --say; with the microphone, replies go to the speaker")
     return options
 

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import trio
 
-from pipeflow.audio.files import AudioFileError, AudioFileReader, WavWriter
+from pipeflow.audio.files import AudioFileError, AudioFileReader, WavWriter, check_writable
 from pipeflow.audio.vad import VAD
 from pipeflow.frames import (
     EndFrame,
+    Frame,
+    FrameDirection,
     OutputAudioRawFrame,
+    StartFrame,
     TTSSpeakFrame,
     UserStoppedSpeakingFrame,
 )
@@ -30,6 +33,8 @@ CHUNK_SECONDS = 0.04
 class FileTransport(Transport):
     """The recording plays in real time, so it can speak over a reply. Silence is skipped while
     the agent has nothing to do. At its end, the last turn is answered and the call ends.
+
+    `reply` is left as it is until every stage is set up and the call begins.
     """
 
     def __init__(
@@ -41,8 +46,10 @@ class FileTransport(Transport):
         vad: VAD | None = None,
     ) -> None:
         AudioFileReader(recording).close()  # so that a bad file fails before any model loads
-        if reply is not None and Path(reply).exists() and Path(reply).samefile(recording):
-            raise AudioFileError(f"cannot write {reply}: that is the recording being read")
+        if reply is not None:
+            check_writable(reply)
+            if Path(reply).exists() and Path(reply).samefile(recording):
+                raise AudioFileError(f"Cannot write {reply}: that is the recording being read")
         vad = vad or default_vad(stop_after=PAUSE_THAT_ENDS_SPEECH)
         super().__init__(FileInput(recording, vad), FileOutput(reply, sample_rate))
 
@@ -77,6 +84,8 @@ class FileInput(BaseInputTransport):
 class FileOutput(BaseOutputTransport):
     """Replies follow one another in the file, each cut where it was interrupted."""
 
+    handles = BaseOutputTransport.handles
+
     def __init__(self, path: PathLike | None, sample_rate: int) -> None:
         super().__init__(sample_rate)
         self._path = path
@@ -84,9 +93,10 @@ class FileOutput(BaseOutputTransport):
         # Audio is written here ahead of its time, and kept back until it can't be cleared.
         self._pending = bytearray()
 
-    async def setup(self) -> None:
-        if self._path is not None:
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, StartFrame) and self._path is not None:
             self._file = WavWriter(self._path, self.sample_rate, 1)
+        await super().process_frame(frame, direction)
 
     async def write_audio(self, audio: bytes) -> None:
         self._save(all_but=self.plays_until - trio.current_time())
@@ -106,6 +116,13 @@ class FileOutput(BaseOutputTransport):
         if self._file and size:
             self._file.write(bytes(self._pending[:size]))
         del self._pending[:size]
+
+
+async def check_recording(path: PathLike) -> None:
+    """Decode all of a recording, to find now the damage that a call would reach in real time."""
+    with closing(AudioFileReader(path)) as file:
+        while await trio.to_thread.run_sync(file.read, READ_SECONDS):
+            pass
 
 
 async def speak_to_file(tts: FrameProcessor, text: str, path: PathLike) -> None:
