@@ -1,11 +1,13 @@
 """A delayed callback that runs in a processor's own task, in turn with its frames."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
 
 from pipeflow.frames import Delivery
 from pipeflow.runtime.link import DOWNSTREAM
+from pipeflow.runtime.stage import Stage
 from pipeflow.runtime.work import AsyncCallback, Call, Work
 
 if TYPE_CHECKING:
@@ -25,31 +27,43 @@ class Timer:
         self._processor = processor
         self._callback = callback
         self._interruptible = interruptible
+        self._due: float | None = None
+        self._settings = 0
+        # One task serves however many settings follow each other, as they do in streamed text.
         self._sleeper: Work | None = None
+        self._nap: trio.CancelScope | None = None
 
     def set(self, delay: float) -> None:
         """Fire `delay` seconds from now, in place of any earlier setting."""
         self.cancel()
         stage = self._processor._runtime_stage
-        if stage and not (self._interruptible and stage.run.hung_up):
+        if stage is None or (self._interruptible and stage.run.hung_up):
+            return
+        self._due = trio.current_time() + delay
+        if self._sleeper is None or self._sleeper.dropped:
             sleeper = self._sleeper = Work(stage.run)
             sleeper.on_reply = self._interruptible
-            due = trio.current_time() + delay
-
-            async def fire() -> None:
-                # Frames that were queued ahead of the call may have reset the timer.
-                if self._sleeper is sleeper:
-                    self._sleeper = None
-                    await self._callback()
-
-            async def sleep() -> None:
-                await trio.sleep_until(due)
-                if not sleeper.scope.cancel_called:
-                    stage.receive(Call(fire, self._interruptible), DOWNSTREAM, Delivery.ORDERED)
-
-            stage.spawn(sleeper, sleep, busy=True)
+            stage.spawn(sleeper, partial(self._sleep, stage, sleeper), busy=True)
 
     def cancel(self) -> None:
-        if self._sleeper:
-            self._sleeper.scope.cancel()
+        self._due = None
+        self._settings += 1
+        if self._nap:
+            self._nap.cancel()
+            self._nap = None
+
+    async def _sleep(self, stage: Stage, sleeper: Work) -> None:
+        while self._due is not None and not sleeper.dropped:
+            setting = self._settings
+            with trio.CancelScope(deadline=self._due) as self._nap:
+                await trio.sleep_forever()
+            if setting == self._settings and not sleeper.dropped:
+                self._due = None
+                call = Call(partial(self._fire, setting), self._interruptible)
+                stage.receive(call, DOWNSTREAM, Delivery.ORDERED)
+        if self._sleeper is sleeper:
             self._sleeper = None
+
+    async def _fire(self, setting: int) -> None:
+        if setting == self._settings:  # frames queued ahead of this call may have reset the timer
+            await self._callback()

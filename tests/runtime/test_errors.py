@@ -20,7 +20,8 @@ async def test_a_stage_error_names_the_stage_and_frame_type_but_no_content(autoj
     with pytest.raises(PipelineError) as caught:
         async with open_pipeline([Probe(), Probe({TextFrame: boom}, name="Bad")]) as pipeline:
             await pipeline.queue_frame(TextFrame("my PIN is 1234"))
-            await trio.sleep_forever()
+            await trio.sleep(99)
+    assert trio.current_time() == 0
     assert str(caught.value) == "Bad (stage 2) raised KeyError on TextFrame"
     assert isinstance(caught.value.__cause__, KeyError)
     assert pipeline.end_reason == "error"

@@ -157,8 +157,13 @@ async def test_background_work_cannot_leak_the_reply_before_its_stage_has_reset(
 async def test_only_interruptible_tasks_are_cancelled(autojump_clock):
     async def start(stage, _):
         async def later(label):
-            await trio.sleep(2)
-            await stage.push_frame(Note(label))
+            try:
+                await trio.sleep(2)
+                await stage.push_frame(Note(label))
+            finally:  # by now the stage itself has dealt with the interruption
+                with trio.CancelScope(shield=True):
+                    await trio.sleep(1)
+                    await stage.push_frame(LLMTextFrame(label))
 
         stage.start_task(later, "synthesis", interruptible=True)
         stage.start_task(later, "tool")
@@ -166,6 +171,7 @@ async def test_only_interruptible_tasks_are_cancelled(autojump_clock):
     frames = [TTSSpeakFrame("go"), Pause(1), InterruptionFrame()]
     run = await run_frames(Probe({TTSSpeakFrame: start}), frames)
     assert run.downstream.of(Note) == [Note("tool")]
+    assert run.downstream.texts == ["tool"]
 
 
 async def test_a_producer_that_was_waiting_for_room_loses_no_survivor_and_adds_no_reply(
