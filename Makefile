@@ -2,7 +2,7 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint setup bench
 
 demo: setup
 	.venv/bin/pipeflow talk --say "What is the capital of France?" -o reply.wav
@@ -21,3 +21,6 @@ setup: $(UV)
 $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet uv==0.14.0
+
+bench: setup
+	$(UV) run --no-sync --with pipecat-ai==1.15.0 --with uvloop python benchmarks/compare.py
