@@ -207,3 +207,26 @@ async def test_every_format_gives_the_same_words(speech, tmp_path, name, subtype
     services = InstantWhisper(), ScriptedLLM(["Yes."]), ScriptedTTS()
     said, _ = await on_virtual_clock(lambda: converse(transport, *services))
     assert said.lower().rstrip(".") == "ask what you can do for your country"
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "rate", "channels"),
+    [
+        ("a.wav", "PCM_U8", 16_000, 1),
+        ("a.wav", "ULAW", 8_000, 1),
+        ("a.wav", "FLOAT", 48_000, 2),
+        ("a.flac", "PCM_24", 44_100, 2),
+        ("a.ogg", "VORBIS", 22_050, 1),
+        ("a.mp3", "MPEG_LAYER_III", 8_000, 1),
+    ],
+)
+async def test_every_format_gives_the_same_turn(speech, tmp_path, name, subtype, rate, channels):
+    audio = AudioConverter(rate, channels).convert(speech.tobytes(), RATE, 1)
+    samples = np.frombuffer(audio, np.int16).reshape(-1, channels) / 32768
+    soundfile.write(tmp_path / name, samples, rate, subtype)
+    services = InstantWhisper(), ScriptedLLM(["Indeed."]), ScriptedTTS()
+    said, _ = await on_virtual_clock(lambda: converse(FileTransport(tmp_path / name), *services))
+    assert said.lower().replace(",", "").rstrip(".") == (
+        "and so my fellow americans ask not what your country can do for you "
+        "ask what you can do for your country"
+    )

@@ -18,7 +18,7 @@ class WhisperSTTService(SegmentedSTTService):
     """`model` is a Hugging Face name or a folder. A `language` of None detects it each time."""
 
     def __init__(
-        self, model: str = "openai/whisper-base", *, language: str | None = "en", **options: Any
+        self, model: str = "openai/whisper-small", *, language: str | None = "en", **options: Any
     ) -> None:
         super().__init__(sample_rate=16_000, **options)
         self._model, self._language = model, language

@@ -148,3 +148,9 @@ async def test_cancelling_terminates_the_run(voice, monkeypatch):
     assert await say(voice, "This is.")
     [error] = errors
     assert "terminate" in error
+
+
+async def test_speech_that_breaks_off_is_not_taken_for_noise(jfk):
+    samples, rate = soundfile.read(jfk, dtype="int16")
+    cut_off = samples[5 * rate : round(6.25 * rate)].tobytes()
+    assert "your country" in await (await Whisper.load()).transcribe(cut_off, "en")

@@ -22,8 +22,10 @@ MAX_SECONDS = 30
 # With less, or with no silence after the speech, it often repeats itself.
 _MIN_WINDOW = 10
 _TRAILING_SILENCE = 3
-# With whisper-base, speech scores under 0.35 and noise over 0.6.
-_NO_SPEECH = 0.5
+# The no-speech probability alone is high for real words that were cut off, so it is weighed by how
+# unsure the model is of its text. With whisper-small, speech scores under 0.5 and noise over 1.
+_MOST_DOUBT = 0.75
+_SURELY_NO_SPEECH = 0.85
 _MAX_LENGTH = 448
 # People do say a phrase three times in a row, and a digit many more.
 _LOOP = re.compile(r"(\D{2,200}?)\1{3,}|(.{1,200}?)\2{16,}")
@@ -39,7 +41,7 @@ class Whisper:
     _worker: Worker = attrs.field(factory=lambda: Worker("whisper"), init=False)
 
     @staticmethod
-    async def load(model: str | os.PathLike[str] = "openai/whisper-base") -> "Whisper":
+    async def load(model: str | os.PathLike[str] = "openai/whisper-small") -> "Whisper":
         """Load safetensors weights from the hub or a folder."""
         return await load_once(_build, model)
 
@@ -82,11 +84,12 @@ class Whisper:
             # Half of this is for new tokens: more than anyone can say, but an end to any loop.
             max_length=min(_MAX_LENGTH, 2 * (30 + 20 * len(samples) // SAMPLE_RATE)),
             return_no_speech_prob=True,
+            return_scores=True,
         )
         text = self._tokenizer.decode(result.sequences_ids[0])
-        if result.no_speech_prob > _NO_SPEECH or not any(map(str.isalnum, text)):
-            return ""
-        return text
+        no_speech, mean_log_probability = result.no_speech_prob, result.scores[0]
+        is_noise = no_speech > _SURELY_NO_SPEECH or no_speech * -mean_log_probability > _MOST_DOUBT
+        return "" if is_noise or not any(map(str.isalnum, text)) else text
 
     def _prompt(self, encoded: ctranslate2.StorageView, language: str | None) -> list[str]:
         if not self._model.is_multilingual:
