@@ -87,8 +87,10 @@ class Whisper:
             return_scores=True,
         )
         text = self._tokenizer.decode(result.sequences_ids[0])
-        no_speech, mean_log_probability = result.no_speech_prob, result.scores[0]
-        is_noise = no_speech > _SURELY_NO_SPEECH or no_speech * -mean_log_probability > _MOST_DOUBT
+        # A model stuck in a loop is very sure of each token, which is no sign of speech.
+        unsure = max(-result.scores[0], 1.5 if _LOOP.search(text) else 0)
+        no_speech = result.no_speech_prob
+        is_noise = no_speech > _SURELY_NO_SPEECH or no_speech * unsure > _MOST_DOUBT
         return "" if is_noise or not any(map(str.isalnum, text)) else text
 
     def _prompt(self, encoded: ctranslate2.StorageView, language: str | None) -> list[str]:
