@@ -22,6 +22,12 @@ from pipeflow.frames.control import (
     PipelineParams,
     StartFrame,
 )
+from pipeflow.frames.images import (
+    ImageFrame,
+    InputImageRawFrame,
+    OutputImageRawFrame,
+    VisionImageFrame,
+)
 from pipeflow.frames.llm import (
     FunctionCallInProgressFrame,
     FunctionCallResultFrame,
@@ -29,10 +35,14 @@ from pipeflow.frames.llm import (
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
     LLMMessagesAppendFrame,
+    LLMMessagesUpdateFrame,
     LLMResumeFrame,
     LLMRunFrame,
+    LLMSetToolsFrame,
+    LLMUpdateSettingsFrame,
 )
 from pipeflow.frames.text import (
+    AggregatedTextFrame,
     HeardFrame,
     InputTextRawFrame,
     InterimTranscriptionFrame,
@@ -52,6 +62,7 @@ from pipeflow.frames.text import (
 )
 
 __all__ = [
+    "AggregatedTextFrame",
     "AudioRawFrame",
     "BotStartedSpeakingFrame",
     "BotStoppedSpeakingFrame",
@@ -66,7 +77,9 @@ __all__ = [
     "FunctionCallResultFrame",
     "HangUpFrame",
     "HeardFrame",
+    "ImageFrame",
     "InputAudioRawFrame",
+    "InputImageRawFrame",
     "InputTextRawFrame",
     "InterimTranscriptionFrame",
     "InterruptionFrame",
@@ -74,11 +87,15 @@ __all__ = [
     "LLMFullResponseEndFrame",
     "LLMFullResponseStartFrame",
     "LLMMessagesAppendFrame",
+    "LLMMessagesUpdateFrame",
     "LLMResumeFrame",
     "LLMRunFrame",
+    "LLMSetToolsFrame",
     "LLMTextFrame",
+    "LLMUpdateSettingsFrame",
     "MetricsFrame",
     "OutputAudioRawFrame",
+    "OutputImageRawFrame",
     "PipelineParams",
     "ReplyEndFrame",
     "ReplyFrame",
@@ -98,4 +115,5 @@ __all__ = [
     "UserStartedSpeakingFrame",
     "UserStoppedSpeakingFrame",
     "UserTextFrame",
+    "VisionImageFrame",
 ]

@@ -41,6 +41,31 @@ class LLMMessagesAppendFrame(Frame):
 
 
 @define(slots=False)
+class LLMMessagesUpdateFrame(Frame):
+    """Replaces the context's messages."""
+
+    messages: list[Message] = field(converter=checked_messages)
+    run_llm: bool = False
+    applied: bool = False
+
+
+@define(slots=False)
+class LLMSetToolsFrame(Frame):
+    """Replaces the tools on offer."""
+
+    tools: list[dict[str, Any]]
+    applied: bool = False
+
+
+@define(slots=False)
+class LLMUpdateSettingsFrame(Frame):
+    """Changes these settings of the context, and keeps the others."""
+
+    settings: dict[str, Any]
+    applied: bool = False
+
+
+@define(slots=False)
 class LLMFullResponseStartFrame(ReplyFrame):
     """Opens a response. Its heard text goes into `message`, beside any tool calls it makes."""
 

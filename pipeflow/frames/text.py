@@ -13,6 +13,9 @@ class TextFrame(Frame):
 
     text: str
 
+    # Set on a whole sentence, so that TTS need not wait to see whether it goes on.
+    is_whole = False
+
     if not TYPE_CHECKING:  # annotated, it would become a field; bare, it would narrow the type
         interruptible = None
 
@@ -57,6 +60,13 @@ class LLMTextFrame(TextFrame):
     """A piece of generated text."""
 
     interruptible = True
+
+
+@define(slots=False)
+class AggregatedTextFrame(TextFrame):
+    """Generated text, gathered into a unit such as a `sentence` or a `word`."""
+
+    aggregated_by: str = "sentence"
 
 
 @define(slots=False)

@@ -18,15 +18,21 @@ class Timer:
     """While it is set, its stage counts as busy. Outside a pipeline it never fires.
 
     An `interruptible` timer is part of the bot's reply: an interruption unsets it, and cancels
-    its callback.
+    its callback. A `daemon` timer does not count as busy, so ending doesn't wait for it.
     """
 
     def __init__(
-        self, processor: "FrameProcessor", callback: AsyncCallback, *, interruptible: bool = False
+        self,
+        processor: "FrameProcessor",
+        callback: AsyncCallback,
+        *,
+        interruptible: bool = False,
+        daemon: bool = False,
     ) -> None:
         self._processor = processor
         self._callback = callback
         self._interruptible = interruptible
+        self._daemon = daemon
         self._due: float | None = None
         self._settings = 0
         # One task serves however many settings follow each other, as they do in streamed text.
@@ -43,7 +49,7 @@ class Timer:
         if self._sleeper is None or self._sleeper.dropped:
             sleeper = self._sleeper = Work(stage.run)
             sleeper.on_reply = self._interruptible
-            stage.spawn(sleeper, partial(self._sleep, stage, sleeper), busy=True)
+            stage.spawn(sleeper, partial(self._sleep, stage, sleeper), busy=not self._daemon)
 
     def cancel(self) -> None:
         self._due = None
