@@ -1,12 +1,24 @@
 """The conversation so far, in a form that suits any provider."""
 
-from typing import Any
+from copy import copy
+from typing import Any, TypeVar
 
 from attrs import define, field
 
+from pipeflow.frames.llm import (
+    LLMMessagesAppendFrame,
+    LLMMessagesUpdateFrame,
+    LLMSetToolsFrame,
+    LLMUpdateSettingsFrame,
+)
 from pipeflow.frames.messages import Message, checked_message, checked_messages
 
 Tool = dict[str, Any]
+
+ContextChange = (
+    LLMMessagesAppendFrame | LLMMessagesUpdateFrame | LLMSetToolsFrame | LLMUpdateSettingsFrame
+)
+Change = TypeVar("Change", bound=ContextChange)
 
 
 def _messages(messages: list[Message] | None) -> list[Message]:
@@ -54,3 +66,21 @@ class LLMContext:
 
     def update_settings(self, settings: dict[str, Any]) -> None:
         self.settings.update(settings)
+
+    def apply(self, frame: Change) -> Change:
+        """Make the change that `frame` asks for, and return its copy marked as applied."""
+        change: ContextChange = frame
+        match change:
+            case LLMMessagesAppendFrame():
+                self.add_messages(change.messages)
+            case LLMMessagesUpdateFrame():
+                self.set_messages(change.messages)
+            case LLMSetToolsFrame():
+                self.set_tools(change.tools)
+            case LLMUpdateSettingsFrame():
+                self.update_settings(change.settings)
+            case _:
+                raise TypeError(f"{type(frame).__name__} is not a frame that changes a context")
+        applied = copy(frame)
+        applied.applied = True
+        return applied
