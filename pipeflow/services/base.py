@@ -35,22 +35,32 @@ class Service(FrameProcessor):
     ) -> bool:
         """Hand each of a provider's results to `take`. On trouble, report it and return False."""
         began: float | None = trio.current_time()
+
+        async def measure_and_take(result: T) -> None:
+            nonlocal began
+            if began is not None:
+                await self._measure("ttfb", trio.current_time() - began)
+                began = None
+            await take(result)
+
         try:
-            with trio.move_on_after(self.timeout) as limit:
-                async with aclosing(results):
-                    async for result in results:
-                        limit.deadline = math.inf  # waiting for later stages is not a stall
-                        if began is not None:
-                            await self._measure("ttfb", trio.current_time() - began)
-                            began = None
-                        await take(result)
-                        limit.relative_deadline = self.timeout
-                return True
+            await self._stream(results, measure_and_take)
         except Exception as error:
             await self._report(error)
-        else:
-            await self.push_error(f"no answer for {self.timeout:g} s")
-        return False
+            return False
+        return True
+
+    async def _stream(
+        self, results: AsyncGenerator[T, None], take: Callable[[T], Awaitable[None]]
+    ) -> None:
+        with trio.move_on_after(self.timeout) as limit:
+            async with aclosing(results):
+                async for result in results:
+                    limit.deadline = math.inf  # waiting for later stages is not a stall
+                    await take(result)
+                    limit.relative_deadline = self.timeout
+            return
+        raise ServiceError(f"no answer for {self.timeout:g} s")
 
     async def _report(self, error: Exception, *, fatal: bool = False) -> None:
         if isinstance(error, ServiceError):

@@ -15,21 +15,33 @@ from pipeflow.frames import (
     LLMContextFrame,
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
+    LLMMessagesAppendFrame,
+    LLMMessagesUpdateFrame,
     LLMResumeFrame,
     LLMRunFrame,
+    LLMSetToolsFrame,
     LLMTextFrame,
+    LLMUpdateSettingsFrame,
 )
 from pipeflow.frames.messages import Message
+from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.timer import Timer
-from pipeflow.services.base import Service
+from pipeflow.services.base import Service, ServiceError
 
 __all__ = ["LLMService", "ToolCall"]
+
+_CHANGES = (
+    LLMMessagesAppendFrame,
+    LLMMessagesUpdateFrame,
+    LLMSetToolsFrame,
+    LLMUpdateSettingsFrame,
+)
 
 
 class LLMService(Service):
     """A provider writes `generate`. Streaming, interruption and tool rounds are done here."""
 
-    handles = (LLMContextFrame, LLMResumeFrame)
+    handles = (LLMContextFrame, LLMResumeFrame, LLMRunFrame, *_CHANGES)
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_request": ("context",),
         "on_tool_result": ("call", "result"),
@@ -44,7 +56,8 @@ class LLMService(Service):
         self._runner = ToolRunner(self, self._schedule_follow_up)
         self._follow_up = Timer(self, self._reply, interruptible=True)
         self._rounds = 0
-        self._context: LLMContext | None = None
+        self._context: LLMContext | None = None  # that of the latest request
+        self._own_context: LLMContext | None = None
         # After an interruption the caller has the floor, and their turn's request will carry any
         # results that come in meanwhile.
         self._has_floor = False
@@ -54,6 +67,26 @@ class LLMService(Service):
     def generate(self, context: LLMContext) -> AsyncGenerator[str | ToolCall, None]:
         """Yield the response's text, piece by piece, and its tool calls."""
         raise NotImplementedError(f"{self.name} must define generate()")
+
+    def set_context(self, context: LLMContext) -> None:
+        """Answer `LLMRunFrame`s from `context`, and apply to it any change that arrives undone."""
+        if not isinstance(context, LLMContext):
+            raise TypeError(not_a("an LLMContext", context))
+        self._own_context = context
+
+    async def complete(self, context: LLMContext) -> str:
+        """One response as text, apart from the call: no frames and no tools. Trouble is raised."""
+        pieces: list[str] = []
+
+        async def take(piece: object) -> None:
+            if isinstance(piece, str):
+                pieces.append(piece)
+
+        without_tools = LLMContext(list(context.messages), settings=context.settings)
+        await self._stream(self.generate(without_tools), take)
+        if not (text := "".join(pieces).strip()):
+            raise ServiceError("the response had no text")
+        return text
 
     def register_function(
         self,
@@ -69,7 +102,8 @@ class LLMService(Service):
         self._runner.tools[name] = RegisteredTool(function, timeout, cancel_on_interruption)
 
     def take_over_from(self, other: "LLMService") -> None:
-        """Share `other`'s tools, limits on them and event handlers, including any added later."""
+        """Take `other`'s context and limits; share its tools and handlers, even later ones."""
+        self._own_context = other._own_context or self._own_context
         self._runner.tools = other._runner.tools
         self.max_tool_rounds = other.max_tool_rounds
         self.tool_time_after_hang_up = other.tool_time_after_hang_up
@@ -80,6 +114,16 @@ class LLMService(Service):
         if isinstance(frame, LLMContextFrame):
             self._context, self._rounds = frame.context, 0
             return await self._reply()
+        if own := self._own_context:
+            if isinstance(frame, LLMRunFrame) and direction is FrameDirection.DOWNSTREAM:
+                self._context, self._rounds = own, 0
+                return await self._reply()
+            if isinstance(frame, _CHANGES) and not frame.applied:
+                frame = own.apply(frame)
+                if getattr(frame, "run_llm", False):
+                    # Not in this handler, which an interruption would spare.
+                    self._context, self._rounds = own, 0
+                    self._follow_up.set(0)
         if isinstance(frame, LLMResumeFrame):
             if frame.request_was_lost:  # ask again from the top, so that it passes every stage
                 return await self.push_frame(LLMRunFrame(), FrameDirection.UPSTREAM)

@@ -48,7 +48,7 @@ class TTSService(Service):
         super().__init__(**options)
         self.sample_rate = sample_rate
         self._sentences = Sentences(self, Sink(self._speak))
-        self._in_response = self._in_speech = False
+        self._sentences.in_response = self._in_speech = False
         # Text outside an LLM response has no frame to end it, so a pause does.
         self._loose_text = Timer(self, self._end_speech, interruptible=True)
         # Speaking is the reply even when the text that asked for it survives interruptions.
@@ -63,7 +63,7 @@ class TTSService(Service):
             self._synthesis.cancel()
             self._sentences.reset()
             self._loose_text.cancel()
-            self._in_response = self._in_speech = False
+            self._sentences.in_response = self._in_speech = False
         elif isinstance(frame, TTSSpeakFrame):
             return await self._say(frame.text)
         elif direction is FrameDirection.UPSTREAM or isinstance(
@@ -71,25 +71,27 @@ class TTSService(Service):
         ):
             pass
         elif isinstance(frame, TextFrame):
-            if not self._in_response:
+            if not self._sentences.in_response:
                 self._loose_text.cancel()
             await self._sentences.send(frame.text)
-            if not self._in_response:
+            if frame.is_whole:
+                await self._sentences.flush()
+            if not self._sentences.in_response:
                 self._loose_text.set(PAUSE)
             return
         elif isinstance(frame, LLMFullResponseStartFrame | LLMFullResponseEndFrame | EndFrame):
             await self._end_speech()
-            self._in_response = isinstance(frame, LLMFullResponseStartFrame)
+            self._sentences.in_response = isinstance(frame, LLMFullResponseStartFrame)
         await self.push_frame(frame, direction)
 
     async def _say(self, text: str) -> None:
-        if not self._in_response:
+        if not self._sentences.in_response:
             await self._end_speech()
         # Its own splitter, so that it can't land in the middle of a response's sentence.
         sentences = Sentences(self, Sink(self._speak))
         await sentences.send(" " + text if self._in_speech else text)
         await sentences.flush()
-        if not self._in_response:
+        if not self._sentences.in_response:
             await self._end_speech()
 
     async def _end_speech(self) -> None:

@@ -8,16 +8,22 @@ from pipeflow import (
     LLMContextFrame,
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
+    LLMMessagesAppendFrame,
+    LLMMessagesUpdateFrame,
+    LLMRunFrame,
     LLMTextFrame,
+    LLMUpdateSettingsFrame,
     MetricsFrame,
     PipelineError,
     PipelineParams,
+    open_pipeline,
 )
 from pipeflow.services.base import ServiceError
 from pipeflow.services.llm import LLMService
 from pipeflow.testing import At, Pause, ScriptedLLM, assert_frames, run_frames
 
 ASK = LLMContextFrame(LLMContext())
+HI = {"role": "user", "content": "Hi"}
 
 
 class Counter(LLMService):
@@ -64,3 +70,50 @@ async def test_trouble_is_one_error_and_the_response_is_closed(response, options
 async def test_a_provider_can_call_its_trouble_fatal():
     with pytest.raises(PipelineError, match="ScriptedLLM: bad key"):
         await run_frames(ScriptedLLM([ServiceError("bad key", fatal=True)]), [ASK])
+
+
+async def test_a_run_frame_is_answered_from_the_context_that_was_set():
+    first, llm = ScriptedLLM([]), ScriptedLLM(["Hello."])
+    first.set_context(LLMContext([HI]))
+    llm.take_over_from(first)
+    run = await run_frames(llm, [LLMRunFrame()])
+    assert (llm.requests, run.downstream.texts) == ([[HI]], ["Hello."])
+
+
+async def test_changes_are_applied_once_to_the_context_that_was_set():
+    llm, context = ScriptedLLM(["Hello."]), LLMContext()
+    llm.set_context(context)
+    changes = [
+        LLMMessagesUpdateFrame([HI]),
+        LLMMessagesAppendFrame([HI], applied=True),
+        LLMUpdateSettingsFrame({"temperature": 1}),
+        LLMMessagesAppendFrame([HI], run_llm=True),
+    ]
+    run = await run_frames(llm, changes)
+    assert (llm.requests, context.settings) == ([[HI, HI]], {"temperature": 1})
+    assert [frame.applied for frame in run.downstream[:4]] == [True] * 4
+
+
+async def test_an_interruption_stops_the_reply_that_a_change_asked_for():
+    (llm := Counter()).set_context(LLMContext())
+    await run_frames(
+        llm, [LLMMessagesAppendFrame([HI], run_llm=True), Pause(1.5), InterruptionFrame()]
+    )
+    assert llm.closed_at == 1.5
+
+
+async def test_a_completion_runs_beside_a_reply_and_pushes_nothing(autojump_clock):
+    async with open_pipeline([llm := Counter()]) as pipeline:
+        output = pipeline.output()
+        await pipeline.queue_frame(ASK)
+        assert await llm.complete(LLMContext()) == "123"
+    assert trio.current_time() == 3
+    assert [frame.text async for frame in output if isinstance(frame, LLMTextFrame)] == [*"123"]
+
+
+@pytest.mark.parametrize(
+    ("llm", "problem"), [(Counter(timeout=0.5), "no answer"), (ScriptedLLM([" "]), "no text")]
+)
+async def test_a_completion_raises_its_trouble(llm, problem, autojump_clock):
+    with pytest.raises(ServiceError, match=problem):
+        await llm.complete(LLMContext())

@@ -81,3 +81,10 @@ async def test_a_sentence_with_no_audio_is_an_error_and_is_not_stored(stall, err
     run = await run_frames(stages, [*response("Your code is ready."), *response("Next.")])
     assert run.upstream.of(ErrorFrame) == [ErrorFrame(error)]
     assert said(assistant.context.messages) == [("assistant", "Next.")]
+
+
+async def test_a_whole_sentence_is_spoken_at_once():
+    sentence = TextFrame("That is 4.")
+    sentence.is_whole = True
+    run = await run_frames(ScriptedTTS(), [LLMFullResponseStartFrame(), sentence, Pause(5)])
+    assert run.downstream.times_of(TTSAudioRawFrame) == [0]
