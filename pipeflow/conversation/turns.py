@@ -12,6 +12,15 @@ import math
 
 from attrs import define
 
+from pipeflow.frames import (
+    Frame,
+    InterimTranscriptionFrame,
+    STTStartedFrame,
+    STTStoppedFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+)
+
 TRANSCRIPTION_LIMIT = 60.0
 # Words that come unannounced this soon after a spoken turn are the rest of that turn.
 LATE_WORDS = 3.0
@@ -43,6 +52,22 @@ class Turn:
     @property
     def awaits_transcript(self) -> bool:
         return self.is_open and (self._awaits_words or self._transcribing > 0)
+
+    def note_signal(self, frame: Frame, now: float) -> bool:
+        """Follow a signal from voice detection or STT. Returns whether `frame` was one."""
+        if isinstance(frame, UserStartedSpeakingFrame):
+            self.started_speaking()
+        elif isinstance(frame, UserStoppedSpeakingFrame):
+            self.stopped_speaking(now)
+        elif isinstance(frame, STTStartedFrame):
+            self.began_transcribing()
+        elif isinstance(frame, STTStoppedFrame):
+            self.finished_transcribing()
+        elif isinstance(frame, InterimTranscriptionFrame):
+            self.got_guess()
+        else:
+            return False
+        return True
 
     def started_speaking(self) -> None:
         self.is_open = self.speaking = self._spoken = self._awaits_words = True
