@@ -179,6 +179,11 @@ class Collect(Combinator[T]):
         self._opener: list[T] = []
         self.items: list[T] = []
 
+    @property
+    def is_open(self) -> bool:
+        """Whether an item sent now would join a group."""
+        return bool(self._opener) or not self._start
+
     async def accept(self, item: T) -> None:
         if self._start and self._start(item):
             await self.release()
@@ -186,7 +191,7 @@ class Collect(Combinator[T]):
         elif self._end(item):
             self._opener = []
             await self.release()
-        elif self._opener or not self._start:
+        elif self.is_open:
             self.items.append(item)
             if len(self.items) >= self._limit:
                 await self.release()

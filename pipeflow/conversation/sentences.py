@@ -1,9 +1,17 @@
 """Gathers streamed text into sentences."""
 
+from collections.abc import Callable
+
 from trio.abc import SendChannel
 
-from pipeflow.channels import Map, Regroup, Route, Sink
-from pipeflow.frames import Frame, LLMFullResponseEndFrame, TextFrame, UserTextFrame
+from pipeflow.channels import Combinator, Filter, Map, Regroup, Route, Sink
+from pipeflow.frames import (
+    Frame,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
+    TextFrame,
+    UserTextFrame,
+)
 from pipeflow.runtime.adapter import ChannelProcessor
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.timer import Timer
@@ -12,44 +20,73 @@ from pipeflow.text.sentences import SentenceSplitter
 # Seconds without more text after which a stop that might have been a decimal point is a stop.
 PAUSE = 0.3
 
+RESPONSE_MARKERS = (LLMFullResponseStartFrame, LLMFullResponseEndFrame)
 
-class Sentences(Regroup[str, str]):
-    """A channel from pieces of text to sentences, with `processor` keeping time for it."""
+
+class FlushOnPause(Combinator[str]):
+    """Flushes `into` when text stops coming at a possible end. `processor` keeps the time."""
+
+    def __init__(
+        self,
+        processor: FrameProcessor,
+        into: Combinator[str],
+        at_possible_end: Callable[[], bool],
+        pause: float = PAUSE,
+    ) -> None:
+        super().__init__(into)
+        self.in_response = False
+        self._into, self._at_possible_end, self._pause = into, at_possible_end, pause
+        self._timer = Timer(processor, self._on_pause)
+        # Within a response more is sure to come, and a lock-step branch must not wait for it.
+        self._idle_timer = Timer(processor, self._on_pause, daemon=True)
+
+    async def accept(self, item: str) -> None:
+        self._cancel_timers()
+        await self._into.send(item)
+        if self._at_possible_end():
+            (self._idle_timer if self.in_response else self._timer).set(self._pause)
+
+    async def release(self) -> None:
+        self._cancel_timers()
+
+    def discard(self, keep: Callable[[object], bool]) -> None:
+        self.in_response = False
+
+    async def mark_response(self, marker: Frame) -> None:
+        await self.flush()
+        self.in_response = isinstance(marker, LLMFullResponseStartFrame)
+
+    def _cancel_timers(self) -> None:
+        self._timer.cancel()
+        self._idle_timer.cancel()
+
+    async def _on_pause(self) -> None:
+        if self._at_possible_end():  # an interruption may have emptied it
+            await self.flush()
+
+
+class Sentences(FlushOnPause):
+    """A channel from pieces of text to sentences."""
 
     def __init__(
         self, processor: FrameProcessor, into: SendChannel[str], *, pause: float = PAUSE
     ) -> None:
-        self._sentences = SentenceSplitter()
-        super().__init__(self._sentences, into)
-        self._pause = pause
-        self._timer = Timer(processor, self._on_pause)
-
-    async def accept(self, item: str) -> None:
-        self._timer.cancel()
-        await super().accept(item)
-        if self._sentences.at_possible_end:
-            self._timer.set(self._pause)
-
-    async def release(self) -> None:
-        self._timer.cancel()
-        await super().release()
-
-    async def _on_pause(self) -> None:
-        if self._sentences.at_possible_end:  # an interruption may have emptied it
-            await self.release()
+        splitter = SentenceSplitter()
+        sentences = Regroup(splitter, Filter(lambda text: not text.isspace(), into))
+        super().__init__(processor, sentences, lambda: splitter.at_possible_end, pause)
 
 
 class SentenceAggregator(ChannelProcessor):
-    """Emits a `TextFrame` for each sentence. Joined, they are the text that came in."""
+    """Emits a `TextFrame` for each sentence, with the space that came before it."""
 
     def __init__(self, *, pause: float = PAUSE, name: str | None = None) -> None:
         def compose(out: SendChannel[Frame]) -> SendChannel[Frame]:
             self._sentences = Sentences(self, Map(self._as_frame, out), pause=pause)
             text: Map[TextFrame, str] = Map(self._as_text, self._sentences)
-            return Route(_is_streamed_text, text, Sink(self._pass_after_flush))
+            return Route(_is_streamed_text, text, Sink(self._pass_on))
 
         self._holds_reply: bool | None = None
-        super().__init__(compose, handles=(TextFrame, LLMFullResponseEndFrame), name=name)
+        super().__init__(compose, handles=(TextFrame, *RESPONSE_MARKERS), name=name)
 
     async def _as_text(self, frame: TextFrame) -> str:
         # One sentence never mixes text that an interruption drops with text that it spares.
@@ -60,12 +97,12 @@ class SentenceAggregator(ChannelProcessor):
 
     def _as_frame(self, sentence: str) -> Frame:
         frame = TextFrame(sentence)
-        frame.interruptible = self._holds_reply
+        frame.interruptible, frame.is_whole = self._holds_reply, True
         return frame
 
-    async def _pass_after_flush(self, frame: Frame) -> None:
-        if isinstance(frame, LLMFullResponseEndFrame):
-            await self._sentences.flush()
+    async def _pass_on(self, frame: Frame) -> None:
+        if isinstance(frame, RESPONSE_MARKERS):
+            await self._sentences.mark_response(frame)
         await self.push_frame(frame)
 
     def _survives(self, item: object) -> bool:

@@ -1,8 +1,7 @@
 """What an application holds: a chain of processors, and the block that runs it."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
 from typing import ClassVar
 
 import trio
@@ -25,26 +24,26 @@ from pipeflow.runtime.observer import BaseObserver, checked_observers
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.run import Run
 from pipeflow.runtime.stage import Stage
+from pipeflow.runtime.wiring import Chain
 from pipeflow.runtime.work import AsyncCallback, give_way
 
-# Lets the test kit swap the services of an agent that builds its own pipeline.
-stand_in_for: ContextVar[Callable[[FrameProcessor], FrameProcessor] | None] = ContextVar(
-    "pipeflow_stand_in_for", default=None
-)
 
-
-class Pipeline(EventEmitter):
+class Pipeline(Chain, EventEmitter):
     """Processors in a row. It runs once, inside `open_pipeline`."""
 
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {"on_error": ("frame",)}
 
     def __init__(self, processors: Iterable["FrameProcessor | Pipeline"]) -> None:
-        self.processors = _flattened(processors)
-        if replace := stand_in_for.get():
-            self.processors = [replace(processor) for processor in self.processors]
+        super().__init__(processors)
         self._takes_text_as_input = any(each.takes_text_as_input for each in self.processors)
         self._run = Run(self)
         self._queued_early: list[Frame] = []
+        # A nested pipeline is part of this one: it shares its run, and hears of its errors.
+        for nested in self._nested:
+            if isinstance(nested, Pipeline):
+                self._run.error_listeners.append(nested)
+                self._queued_early += nested._queued_early
+                nested._run, nested._queued_early = self._run, self._queued_early
 
     async def queue_frame(self, frame: Frame) -> None:
         """Give `frame` to the first stage. From outside the pipeline, this waits for room."""
@@ -172,6 +171,7 @@ async def open_pipeline(
     try:
         async with trio.open_nursery() as run.nursery:
             run.open(pipeline.processors, observers, StartFrame(params or PipelineParams()))
+            pipeline._connect(run.head, run.tail)
             try:
                 if run.setting_up:
                     await run.set_up.wait()
@@ -194,21 +194,3 @@ def _checked(frame: Frame) -> Frame:
 
 def _stops_the_call(frame: Frame) -> bool:
     return isinstance(frame, CancelFrame | HangUpFrame)
-
-
-def _flattened(stages: Iterable[FrameProcessor | Pipeline]) -> list[FrameProcessor]:
-    if not isinstance(stages, Iterable):
-        raise TypeError(not_a("a list of processors", stages))
-    processors: dict[int, FrameProcessor] = {}
-    for position, stage in enumerate(stages, 1):
-        if not isinstance(stage, FrameProcessor | Pipeline):
-            raise TypeError(f"stage {position}: {not_a('a FrameProcessor', stage)}")
-        for processor in stage.processors if isinstance(stage, Pipeline) else [stage]:
-            if id(processor) in processors:
-                raise ValueError(
-                    f"stage {position}: this {processor.name} is in the pipeline twice"
-                )
-            processors[id(processor)] = processor
-    if not processors:
-        raise ValueError("a pipeline needs at least one processor")
-    return list(processors.values())

@@ -24,6 +24,7 @@ from pipeflow.runtime.work import Work
 
 if TYPE_CHECKING:
     from pipeflow.runtime.pipeline import Pipeline
+    from pipeflow.runtime.wiring import Chain
 
 FrameTypes = tuple[type[Frame], ...]
 
@@ -42,6 +43,7 @@ class FrameProcessor(EventEmitter):
     name: str = "FrameProcessor"
     pipeline: "Pipeline | None" = None
     _runtime_stage: Stage | None = None
+    _branches: "tuple[Chain, ...]" = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

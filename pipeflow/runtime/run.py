@@ -1,7 +1,6 @@
 """One pipeline's life: starting, interrupting, going quiet, ending and failing."""
 
 import copy
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -71,8 +70,6 @@ class Run:
     ) -> None:
         self.start_frame = self._carried(start_frame)
         self.stages = [Stage(processor, self, index) for index, processor in enumerate(processors)]
-        for before, after in itertools.pairwise([self.head, *self.stages, self.tail]):
-            before.downstream, after.upstream = after, before
         self.observers = Observers(self, observers) if observers else None
         self.setting_up = {stage for stage in self.stages if stage.processor._defines("setup")}
         self._unfinished = len(self.stages)

@@ -13,8 +13,9 @@ from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools import ToolCall
 from pipeflow.frames import ErrorFrame
 from pipeflow.frames.messages import Message
-from pipeflow.runtime.pipeline import Pipeline, stand_in_for
+from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.runtime.wiring import stand_in_for
 from pipeflow.services.llm import LLMService
 from pipeflow.services.stt import BaseSTTService
 from pipeflow.services.tts import TTSService

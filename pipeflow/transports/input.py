@@ -1,5 +1,7 @@
 """The base class of inputs: the caller's audio, and when they speak."""
 
+from collections.abc import Awaitable, Callable
+
 import trio
 
 from pipeflow.audio.vad import VAD
@@ -33,6 +35,7 @@ class BaseInputTransport(FrameProcessor):
     def __init__(self, vad: VAD | None, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.vad = vad
+        self.announce: Callable[[str], Awaitable[None]] | None = None
         self._capturing = trio.CancelScope()
 
     async def capture(self) -> None:
@@ -48,6 +51,10 @@ class BaseInputTransport(FrameProcessor):
             self._capturing = self.start_task(self.capture, daemon=True)
         elif isinstance(frame, EndFrame):
             self._capturing.cancel()
+        if self.announce and isinstance(frame, StartFrame | HangUpFrame):
+            has_left = isinstance(frame, HangUpFrame)
+            event = "on_client_disconnected" if has_left else "on_client_connected"
+            self.start_task(self.announce, event)
         await self.push_frame(frame, direction)
 
     async def push_audio(self, audio: bytes, sample_rate: int, num_channels: int = 1) -> None:

@@ -1,0 +1,169 @@
+"""Processors that hold frames back. A closed gate is not busy, so it never delays an ending."""
+
+import trio
+from trio.abc import SendChannel
+
+from pipeflow.channels import FanOut, Gate, KeepLatest, Sink
+from pipeflow.frames import (
+    CancelFrame,
+    ControlFrame,
+    EndFrame,
+    Frame,
+    FrameDirection,
+    InputAudioRawFrame,
+    InterruptionFrame,
+    LLMContextFrame,
+    StartFrame,
+    SystemFrame,
+)
+from pipeflow.runtime.adapter import ChannelProcessor
+from pipeflow.runtime.errors import not_a
+from pipeflow.runtime.filter import Selector, as_predicate
+from pipeflow.runtime.notifier import BaseNotifier
+from pipeflow.runtime.timer import Timer
+
+
+class _TimedGate(ChannelProcessor):
+    """Counts `timeout` from when it began to hold, and lets no reply out at the end."""
+
+    def _set_timeout(self, timeout: float | None) -> None:
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout must be above zero or None, not {timeout}")
+        self._timeout = timeout
+        self._timer = Timer(self, self._on_timeout, daemon=True)
+
+    async def _on_timeout(self) -> None:
+        raise NotImplementedError
+
+    def _start_timeout(self) -> None:
+        if self._timeout is not None:
+            self._timer.set(self._timeout)
+
+
+class GatedAggregator(_TimedGate):
+    """Holds ordered frames, from one that `gate_close_fn` selects to one that opens it.
+
+    The opening frame goes out first, ahead of those that waited for it. After `timeout` seconds
+    of holding, the gate opens by itself. Holding more than `limit` frames fails the pipeline.
+    """
+
+    handles = (Frame,)
+    ignores = (InputAudioRawFrame,)
+
+    def __init__(
+        self,
+        gate_open_fn: Selector,
+        gate_close_fn: Selector,
+        start_open: bool = False,
+        *,
+        timeout: float | None = None,
+        limit: int = 10_000,
+        name: str | None = None,
+    ) -> None:
+        def compose(out: SendChannel[Frame]) -> SendChannel[Frame]:
+            self._gate = Gate(out, is_open=start_open, limit=limit)
+            return self._gate
+
+        self._opens, self._closes = as_predicate(gate_open_fn), as_predicate(gate_close_fn)
+        super().__init__(compose, name=name)
+        self._set_timeout(timeout)
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        gate = self._gate
+        steers = direction is FrameDirection.DOWNSTREAM and not isinstance(
+            frame, StartFrame | EndFrame | CancelFrame
+        )
+        opens = steers and not gate.is_open and self._opens(frame)
+        if steers and gate.is_open and self._closes(frame):
+            gate.shut()
+        if isinstance(frame, EndFrame):  # the survivors are flushed, so no word is lost
+            self.channel.reset(keep=self._survives)
+        was_holding = bool(gate.held)
+        if opens and not isinstance(frame, SystemFrame | ControlFrame):
+            gate.held.appendleft(frame)
+        else:
+            await super().process_frame(frame, direction)
+        if opens or gate.is_open:  # an interruption may have cut a release short
+            await gate.open()
+        if not gate.held:
+            self._timer.cancel()
+        elif not was_holding:
+            self._start_timeout()
+
+    async def _on_timeout(self) -> None:
+        await self._gate.open()
+
+
+class GatedLLMContextAggregator(_TimedGate):
+    """Holds the latest request to the LLM until `notifier` approves it.
+
+    An approval with nothing held is kept for the next request, unless an interruption has just
+    dropped the request that it was meant for. `start_open` approves the first. After `timeout`
+    seconds a request is released, or dropped if `drop_on_timeout`.
+    """
+
+    handles = (LLMContextFrame,)
+
+    def __init__(
+        self,
+        *,
+        notifier: BaseNotifier,
+        start_open: bool = False,
+        timeout: float | None = None,
+        drop_on_timeout: bool = False,
+        name: str | None = None,
+    ) -> None:
+        def compose(out: SendChannel[Frame]) -> SendChannel[Frame]:
+            self._latest = KeepLatest(out)
+            return FanOut(self._latest, Sink(self._on_request))
+
+        if not isinstance(notifier, BaseNotifier):
+            raise TypeError(not_a("a BaseNotifier", notifier))
+        super().__init__(compose, handles=(LLMContextFrame,), name=name)
+        self._set_timeout(timeout)
+        self._notifier, self._drop_on_timeout = notifier, drop_on_timeout
+        self._is_approved = start_open
+        # The last request left unapproved, so an approval now would be meant for that one.
+        self._last_went_unapproved = False
+
+    async def setup(self) -> None:
+        self.start_task(self._listen, daemon=True)
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, InterruptionFrame | EndFrame):
+            self._drop()
+        else:
+            await super().process_frame(frame, direction)
+
+    async def _on_request(self, _: Frame) -> None:
+        self._last_went_unapproved = False
+        if self._is_approved:
+            await self._release()
+        else:
+            self._start_timeout()
+
+    async def _listen(self) -> None:
+        while True:
+            await self._notifier.wait()
+            if self._latest.held:
+                await self._release()
+            elif not self._last_went_unapproved:
+                self._is_approved = True
+            await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def _release(self) -> None:
+        self._is_approved = False
+        self._timer.cancel()
+        await self._latest.release()
+
+    def _drop(self) -> None:
+        self._last_went_unapproved |= bool(self._latest.held)
+        self._timer.cancel()
+        self._latest.reset()
+
+    async def _on_timeout(self) -> None:
+        self._last_went_unapproved = True
+        if self._drop_on_timeout:
+            self._drop()
+        else:
+            await self._release()

@@ -1,0 +1,49 @@
+"""Several pipelines side by side, as one stage."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pipeflow.frames import ControlFrame, Frame, FrameDirection, SystemFrame
+from pipeflow.runtime.pipeline import Pipeline
+from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.runtime.wiring import Chain
+
+Branch = Iterable[FrameProcessor | Pipeline] | Pipeline
+
+
+class ParallelPipeline(FrameProcessor):
+    """Gives each frame to every branch. One that passes through several comes out once.
+
+    Takes `[[...], [...]]` or `[...], [...]`. In `lockstep`, the next ordered frame goes in only
+    when every branch has gone quiet.
+    """
+
+    handles = (Frame,)
+    ignores = (SystemFrame,)
+
+    def __init__(
+        self, *branches: Branch | Iterable[Branch], lockstep: bool = True, name: str | None = None
+    ) -> None:
+        super().__init__(name=name)
+        given = list(branches)
+        if len(given) == 1 and isinstance(given[0], list | tuple):
+            listed = given[0]
+            if not any(isinstance(each, FrameProcessor) for each in listed):
+                given = list(listed)
+        if not given:
+            raise ValueError("a ParallelPipeline needs at least one branch, but the list is empty")
+        self._branches = tuple(_branch(each, number) for number, each in enumerate(given, 1))
+        self._members = Chain(self._branches).processors  # which also finds any used twice
+        self._lockstep = lockstep
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        await self.push_frame(frame, direction)
+        if self._lockstep and self.pipeline and not isinstance(frame, SystemFrame | ControlFrame):
+            await self.pipeline.wait_until_quiet(self._members)
+
+
+def _branch(stages: Any, number: int) -> Chain:
+    try:
+        return Chain([stages] if isinstance(stages, Pipeline) else stages)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"branch {number}: {error}") from None

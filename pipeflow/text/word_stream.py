@@ -1,0 +1,33 @@
+"""Finds whole words in text that arrives in pieces."""
+
+from pipeflow.text.sentences import MAX_PIECE_LENGTH
+from pipeflow.text.words import split_words
+
+
+class WordSplitter:
+    """Like `SentenceSplitter`, for words: one is released when the next begins."""
+
+    at_possible_end = False
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def feed(self, text: str) -> list[str]:
+        held = self._held + text
+        # What follows an open "<" may turn out to be a tag, which is never cut.
+        tag_at = held.rfind("<", -MAX_PIECE_LENGTH)
+        settled = tag_at if tag_at > held.rfind(">") else len(held)
+        words = split_words(held[:settled])
+        last = words.pop() if words else ""
+        while len(last) > MAX_PIECE_LENGTH:
+            words.append(last[:MAX_PIECE_LENGTH])
+            last = last[MAX_PIECE_LENGTH:]
+        self._held = last + held[settled:]
+        return words
+
+    def flush(self) -> list[str]:
+        held, self._held = self._held, ""
+        return split_words(held)
+
+    def reset(self) -> None:
+        self._held = ""
