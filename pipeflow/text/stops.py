@@ -126,6 +126,10 @@ class Stop:
             if not following.isupper() or re.fullmatch(_OPENING_TIME, self._before):
                 return False
             return self._next_word_is_not(vocabulary.AFTER_TIME)
+        if following.isupper() and self._follows_street():
+            return self._next_word_is_not(vocabulary.AFTER_STREET)
+        if following.isupper() and self._follows_label():
+            return True
         if (
             _listed(word, vocabulary.BEFORE_NAME)
             or re.fullmatch(_INITIALS, word)
@@ -158,8 +162,12 @@ class Stop:
 
     def _follows_street(self) -> bool:
         """Tell "12 Oak Dr." from "Ask Dr. Oak"."""
-        street = r"\b(?:\d+|on|onto|to|at|off)(?: [A-Z0-9]\w*+){1,3} Dr\Z"
-        return self._word == "Dr" and bool(re.search(street, self._before))
+        street = r"\b(?:\d+|on|onto|to|at|off)(?: [A-Z0-9]\w*+){1,3} \w+\Z"
+        return self._word in vocabulary.STREETS and bool(re.search(street, self._before))
+
+    def _follows_label(self) -> bool:
+        """Tell "plan B." from an initial."""
+        return self._follows_letter() and self._previous.lower() in vocabulary.BEFORE_LETTER
 
     def _follows_ordinal(self) -> bool:
         return (

@@ -45,6 +45,22 @@ AFTER_TIME = _words("""
     ET CT MT PT EST CST MST PST EDT CDT MDT PDT UTC GMT BST CET CEST IST JST AEST
 """)
 
+# The ends of street names, and the capitalised words that go on from them or from "East St.".
+STREETS = _words("St Dr Ave Blvd Rd Ln Ct Hwy Pkwy Pl Sq")
+AFTER_STREET = (
+    _words("""
+    N S E W NE NW SE SW North South East West Suite Ste Apt Apartment Unit Floor Building Bldg
+    Station Bridge Exit Louis Paul Petersburg John Johns Mary James George Charles Joseph
+""")
+    | AFTER_TIME
+)
+
+# Words that a single letter labels.
+BEFORE_LETTER = _words("""
+    plan option vitamin gate terminal section row seat building block zone lot group type grade
+    size level wing platform unit suite apartment concourse part form letter
+""")
+
 # German writes an ordinal as a number and a stop, and capitalises the noun after it.
 BEFORE_ORDINAL = _words("""
     am im vom zum zur beim ins der die das den dem des ihr ihre ihren ihrem ihrer sein seine seinen

@@ -151,3 +151,18 @@ def test_overlong_text_breaks_between_words_and_outside_tags():
     assert len(pieces) > 1
     assert all(piece.startswith(" ") for piece in pieces[1:])
     assert all(piece.count("<") == piece.count(">") for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Go to 5 Main St.", " Turn left there."],
+        ["It is at 9 Hill Ave. North, by the park."],
+        ["We moved to East St. Louis last year."],
+        ["Choose plan B.", " Delivery is faster."],
+    ],
+)
+def test_a_street_or_a_labelling_letter_can_end_a_sentence(sentences):
+    splitter = SentenceSplitter()
+    found = [piece for character in "".join(sentences) for piece in splitter.feed(character)]
+    assert found + splitter.flush() == sentences
