@@ -19,6 +19,13 @@ PIPECAT_MODULES = (
     "workers.runner",
 )
 PIPECAT_FEATURES = (
+    "pipeline.parallel_pipeline",
+    "pipeline.sync_parallel_pipeline",
+    "processors.aggregators.gated",
+    "processors.aggregators.llm_response",
+    "processors.aggregators.llm_text_processor",
+    "processors.filters.frame_filter",
+    "processors.text_transformer",
     "processors.aggregators.sentence",
     "processors.aggregators.llm_context",
     "processors.aggregators.llm_response_universal",
@@ -126,12 +133,30 @@ def sound() -> list[Any]:
     return [lib.InputAudioRawFrame(audio=bytes(640), sample_rate=16000, num_channels=1)]
 
 
-def sentence_aggregator() -> list[Any]:
-    return [lib.SentenceAggregator()]
+def is_a(kind: type) -> Callable[[Any], bool]:
+    return lambda frame: isinstance(frame, kind)
 
 
-def assistant_aggregator() -> list[Any]:
-    return [lib.LLMContextAggregatorPair(lib.LLMContext()).assistant()]
+def branches(*, lockstep: bool) -> Any:
+    if is_pipecat:
+        kind = lib.SyncParallelPipeline if lockstep else lib.ParallelPipeline
+        return kind([Relay()], [Relay()])
+    return lib.ParallelPipeline([Relay()], [Relay()], lockstep=lockstep)
+
+
+FEATURES: dict[str, Callable[[], Any]] = {
+    "`SentenceAggregator`": lib.SentenceAggregator,
+    "`LLMTextProcessor`": lib.LLMTextProcessor,
+    "`LLMFullResponseAggregator`": lib.LLMFullResponseAggregator,
+    "`StatelessTextTransformer`": lambda: lib.StatelessTextTransformer(str.upper),
+    "Assistant aggregator": lambda: lib.LLMContextAggregatorPair(lib.LLMContext()).assistant(),
+    "`FrameFilter`": lambda: lib.FrameFilter((Flag, lib.TextFrame)),
+    "`GatedAggregator`": lambda: lib.GatedAggregator(
+        is_a(lib.LLMFullResponseEndFrame), is_a(lib.LLMFullResponseStartFrame), True
+    ),
+    "Two branches, free": lambda: branches(lockstep=False),
+    "Two branches, in lock-step": lambda: branches(lockstep=True),
+}
 
 
 def response(length: int) -> Callable[[], list[Any]]:
@@ -144,11 +169,11 @@ WORKLOADS: dict[str, tuple[Any, ...]] = {
     "Frame through ten stages, one at a time": (cost, relays, lambda: tokens(1), 2000),
     "Audio frame through ten stages, 100 pipelines": (cost, relays, sound, 50, 100),
     "Open and close ten stages": (open_and_close,),
-    "Sentence aggregation, a token of 40": (cost, sentence_aggregator, response(40), 100),
-    "Sentence aggregation, a token of 4,000": (cost, sentence_aggregator, response(4000), 1),
-    "Assistant aggregation, a token of 40": (cost, assistant_aggregator, response(40), 100),
-    "Assistant aggregation, a token of 4,000": (cost, assistant_aggregator, response(4000), 1),
 }
+for feature, make in FEATURES.items():
+    for length in (40, 4000):
+        call = (cost, lambda make=make: [make()], response(length), 4000 // length)
+        WORKLOADS[f"{feature}, a token of {length:,}"] = call
 
 Event = importlib.import_module("asyncio" if is_pipecat else "trio").Event
 backend: dict[str, Any] = (

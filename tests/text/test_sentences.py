@@ -91,7 +91,7 @@ def test_any_chunking_gives_the_same_pieces_and_loses_nothing(text, data):
         ("Really?", " Y"),
         ("好。", "再"),
         ("- milk", "\n"),
-        ("Plan B.", " It "),
+        ("Ask for B.", " It "),
     ],
 )
 def test_a_sentence_is_released_by_the_first_character_that_settles_it(text, trigger):
