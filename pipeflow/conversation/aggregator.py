@@ -1,17 +1,20 @@
 """What the user and assistant aggregators share: a context, and a turn's text on its way in."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
-from attrs import define, evolve
+from attrs import define, field
+from attrs.validators import is_callable, optional
 
 from pipeflow.channels import Collect, Sink
-from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.context import ContextChange, LLMContext
 from pipeflow.frames import (
     Frame,
     FrameDirection,
     LLMContextFrame,
     LLMMessagesAppendFrame,
+    LLMMessagesUpdateFrame,
+    LLMRunFrame,
     TextFrame,
 )
 from pipeflow.frames.messages import Message
@@ -19,6 +22,8 @@ from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.events import call_sync_or_async
 from pipeflow.runtime.processor import FrameProcessor, FrameTypes
 from pipeflow.text.words import join_phrases
+
+Callback = Callable[..., Any]
 
 
 @define
@@ -28,15 +33,18 @@ class AggregatorParams:
     # True puts a space between pieces. The caller's transcripts always get one.
     expect_stripped_words: bool = False
     # Called with (aggregator, frame) in place of keeping the frame's text.
-    custom_accumulate_callback: Callable[..., Any] | None = None
+    custom_accumulate_callback: Callback | None = field(
+        default=None, validator=optional(is_callable())
+    )
     # Called with (aggregator) in place of adding the turn's message.
-    custom_append_callback: Callable[..., Any] | None = None
+    custom_append_callback: Callback | None = field(default=None, validator=optional(is_callable()))
 
 
 class LLMContextAggregator(FrameProcessor):
     """Applies the frames that change a context. Its subclasses also add the turns."""
 
-    handles: FrameTypes = (LLMMessagesAppendFrame,)
+    handles: FrameTypes = (*get_args(ContextChange), LLMRunFrame)
+    params_type: ClassVar[type[AggregatorParams]] = AggregatorParams
     role: ClassVar[str] = "user"
 
     def __init__(
@@ -49,8 +57,10 @@ class LLMContextAggregator(FrameProcessor):
         super().__init__(name=name)
         if not isinstance(context, LLMContext | None):
             raise TypeError(not_a("an LLMContext", context))
+        if not (params is None or isinstance(params, self.params_type)):
+            raise TypeError(not_a(self.params_type.__name__, params))
         self._context = context or LLMContext()
-        self._params = params or AggregatorParams()
+        self._params = params or self.params_type()
         self._stored: list[tuple[str, list[Message]]] = []
         self._storing = ""
         self._turn: Collect[str] = Collect(Sink(self._store))
@@ -64,11 +74,12 @@ class LLMContextAggregator(FrameProcessor):
         return self._context
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
-        if isinstance(frame, LLMMessagesAppendFrame) and not frame.applied:
-            self._context.add_messages(frame.messages)
-            await self.push_frame(evolve(frame, applied=True), direction)
-            if frame.run_llm:
+        if isinstance(frame, ContextChange) and not frame.applied:
+            await self.push_frame(self._context.apply(frame), direction)
+            if isinstance(frame, LLMMessagesAppendFrame | LLMMessagesUpdateFrame) and frame.run_llm:
                 await self._request_reply()
+        elif isinstance(frame, LLMRunFrame):
+            await self._request_reply()
         else:
             await self.push_frame(frame, direction)
 

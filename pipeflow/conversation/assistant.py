@@ -1,6 +1,7 @@
 """Stores what the caller heard of each reply."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cached_property
 from typing import ClassVar
 
@@ -8,13 +9,16 @@ import trio
 from attrs import define
 
 from pipeflow.conversation.aggregator import AggregatorParams, LLMContextAggregator
+from pipeflow.conversation.calls import ToolCall, answer_call, as_message_part, result_message
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.hearing import Hearing
 from pipeflow.frames import (
     Frame,
     FrameDirection,
+    FunctionCallResultFrame,
     LLMContextFrame,
     LLMFullResponseStartFrame,
+    LLMRunFrame,
     ReplyEndFrame,
     TextFrame,
 )
@@ -30,7 +34,8 @@ class LLMAssistantAggregatorParams(AggregatorParams):
 class LLMAssistantAggregator(LLMContextAggregator):
     """Goes after the output, or anywhere between the LLM and the output."""
 
-    handles = (*LLMContextAggregator.handles, *Hearing.frame_types)
+    handles = (*LLMContextAggregator.handles, *Hearing.frame_types, FunctionCallResultFrame)
+    params_type = LLMAssistantAggregatorParams
     role = "assistant"
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_assistant_message": ("text", "interrupted")
@@ -67,6 +72,10 @@ class LLMAssistantAggregator(LLMContextAggregator):
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         await self.hear(frame, direction)
+        if isinstance(frame, FunctionCallResultFrame) and not frame.applied:
+            await self._store_call(frame)
+            frame = copy(frame)
+            frame.applied = True
         await super().process_frame(frame, direction)
         await self._announce()
         while self._events:
@@ -110,6 +119,16 @@ class LLMAssistantAggregator(LLMContextAggregator):
             await self.pipeline.wait_until_quiet(carriers)
             nursery.cancel_scope.cancel()
 
+    async def _store_call(self, frame: FunctionCallResultFrame) -> None:
+        """Store the work of a stage that runs tools itself, after what has been heard so far."""
+        call = ToolCall(frame.function_name, frame.arguments, frame.tool_call_id)
+        if not answer_call(self._context.messages, call, frame.result):
+            await self._turn.flush()
+            asked = {"role": self.role, "content": None, "tool_calls": [as_message_part(call)]}
+            messages = [asked, result_message(call, frame.result)]
+            self._context.add_messages(messages)
+            self._stored.append(("", messages))
+
     async def _store(self, parts: list[str]) -> None:
         if text := self._joined(parts):
             self.replies_stored += 1
@@ -120,17 +139,34 @@ class LLMAssistantAggregator(LLMContextAggregator):
 
     def _add(self, text: str) -> Message:
         # A response that called tools is in the context already, ahead of their results.
+        messages = self._context.messages
         if self._response and "tool_calls" in self._response:
-            earlier = self._response["content"] or ""
-            self._response["content"] = f"{earlier} {text}".strip()
-            return self._response
-        messages, message = self._context.messages, super()._add(text)
+            heard = self._response["content"] = f"{self._response['content'] or ''} {text}".strip()
+            for stored in reversed(messages):
+                if _makes_calls_of(self._response, stored):
+                    stored["content"] = heard
+                    return stored
+        message = super()._add(text)
         calls_at = len(messages) - 2
         while calls_at > 0 and messages[calls_at]["role"] == "tool":
             calls_at -= 1
-        if calls_at >= 0 and messages[calls_at] is self.next_response:
+        if calls_at >= 0 and _makes_calls_of(self.next_response, messages[calls_at]):
             messages.insert(calls_at, messages.pop())  # this was heard before that response
         return message
 
     async def _request_reply(self) -> None:
-        await self.push_frame(LLMContextFrame(self._context), FrameDirection.UPSTREAM)
+        """Ask the user aggregator if there is one: it knows whether the caller is speaking."""
+        has_user = self.pipeline and any(
+            isinstance(each, LLMContextAggregator)
+            and each.role == "user"
+            and each.context is self._context
+            for each in self.pipeline.processors
+        )
+        request = LLMRunFrame() if has_user else LLMContextFrame(self._context)
+        await self.push_frame(request, FrameDirection.UPSTREAM)
+
+
+def _makes_calls_of(response: Message | None, stored: Message) -> bool:
+    """Not by identity, since the application may have replaced the messages with copies."""
+    calls = stored.get("tool_calls")
+    return bool(response and calls and calls == response.get("tool_calls"))

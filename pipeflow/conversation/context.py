@@ -1,7 +1,9 @@
 """The conversation so far, in a form that suits any provider."""
 
 from copy import copy
-from typing import Any, TypeVar
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from attrs import define, field
 
@@ -11,9 +13,15 @@ from pipeflow.frames.llm import (
     LLMSetToolsFrame,
     LLMUpdateSettingsFrame,
 )
-from pipeflow.frames.messages import Message, checked_message, checked_messages
-
-Tool = dict[str, Any]
+from pipeflow.frames.messages import (
+    Message,
+    Tool,
+    checked_message,
+    checked_messages,
+    checked_settings,
+    checked_tools,
+    image_message,
+)
 
 ContextChange = (
     LLMMessagesAppendFrame | LLMMessagesUpdateFrame | LLMSetToolsFrame | LLMUpdateSettingsFrame
@@ -26,11 +34,11 @@ def _messages(messages: list[Message] | None) -> list[Message]:
 
 
 def _tools(tools: list[Tool] | None) -> list[Tool]:
-    return list(tools or ())
+    return [] if tools is None else checked_tools(tools)
 
 
 def _settings(settings: dict[str, Any] | None) -> dict[str, Any]:
-    return dict(settings or {})
+    return {} if settings is None else checked_settings(settings)
 
 
 @define(eq=False, slots=False)
@@ -49,10 +57,15 @@ class LLMContext:
     def add_messages(self, messages: list[Message]) -> None:
         self.messages.extend(checked_messages(messages))
 
+    def add_image(self, image: bytes | str, text: str = "") -> None:
+        """Add a user message with a picture: a PNG, JPEG, GIF or WebP file's bytes, or a URL."""
+        self.add_message(image_message(image, text))
+
     def get_messages(self) -> list[Message]:
         return self.messages
 
     def set_messages(self, messages: list[Message]) -> None:
+        """Refill the list in use. Assigning to `messages` changes to the new list instead."""
         self.messages[:] = checked_messages(messages)
 
     def get_tools(self) -> list[Tool]:
@@ -65,7 +78,7 @@ class LLMContext:
         return self.settings
 
     def update_settings(self, settings: dict[str, Any]) -> None:
-        self.settings.update(settings)
+        self.settings.update(checked_settings(settings))
 
     def apply(self, frame: Change) -> Change:
         """Make the change that `frame` asks for, and return its copy marked as applied."""
@@ -84,3 +97,28 @@ class LLMContext:
         applied = copy(frame)
         applied.applied = True
         return applied
+
+    def to_json(self) -> str:
+        from pipeflow.conversation.saving import encode
+
+        return encode(self.messages, self.tools, self.settings).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        from pipeflow.conversation.saving import decode
+
+        saved = decode(text)
+        return cls(saved.messages, saved.tools, saved.settings)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write `to_json()` to a file, in one step. It blocks until the disk has it."""
+        from pipeflow.conversation.saving import write_atomically
+
+        write_atomically(Path(path).resolve(), self.to_json().encode())
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        try:
+            return cls.from_json(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None

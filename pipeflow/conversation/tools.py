@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,23 +11,23 @@ from typing import Any
 import trio
 from attrs import define, evolve, field, frozen
 
+from pipeflow.conversation.calls import (
+    RUNNING,
+    ToolCall,
+    answer_call,
+    as_content,
+    as_message_part,
+    result_message,
+)
 from pipeflow.conversation.context import LLMContext
 from pipeflow.frames import FunctionCallInProgressFrame, FunctionCallResultFrame
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.processor import FrameProcessor
 
-RUNNING = {"status": "running", "note": "No result yet. Do not call it again."}
+__all__ = ["RegisteredTool", "ToolCall", "ToolRunner"]
+
 CANCELLED = {"status": "cancelled", "note": "It was stopped, and may have had some effect."}
 TIMED_OUT = {"error": "It timed out, so whether it took effect is unknown."}
-
-
-@frozen
-class ToolCall:
-    """An LLM's request to run a tool. Without an `id`, it is given one."""
-
-    name: str
-    arguments: dict[str, Any] = field(factory=dict)
-    id: str = field(default="", eq=False)
 
 
 @frozen
@@ -46,8 +45,14 @@ class RegisteredTool:
 class _Running:
     call: ToolCall
     tool: RegisteredTool | None
+    context: LLMContext
     message: Message
     scope: trio.CancelScope = field(factory=trio.CancelScope)
+
+    def store(self, result: Any) -> None:
+        self.message["content"] = as_content(result)
+        if not any(each is self.message for each in reversed(self.context.messages)):
+            answer_call(self.context.messages, self.call, result)  # the messages were replaced
 
 
 class ToolRunner:
@@ -71,17 +76,17 @@ class ToolRunner:
         for message in reversed(context.messages):
             if message["role"] != "tool":
                 break
-            if any(each.message is message for each in self._running):
+            if any(each.message == message for each in self._running):
                 return True
         return False
 
     def start(self, context: LLMContext, response: Message, calls: list[ToolCall]) -> None:
         calls = [self._with_id(call, context) for call in calls]
-        round_: list[_Running] = []
-        for call in calls:
-            result = {"role": "tool", "tool_call_id": call.id, "content": _as_content(RUNNING)}
-            round_.append(_Running(call, self.tools.get(call.name), result))
-        response["tool_calls"] = [_as_message_part(call) for call in calls]
+        round_ = [
+            _Running(call, self.tools.get(call.name), context, result_message(call, RUNNING))
+            for call in calls
+        ]
+        response["tool_calls"] = [as_message_part(call) for call in calls]
         context.add_messages([response, *(each.message for each in round_)])
         self._running += round_
         unfinished = set(round_)
@@ -114,12 +119,14 @@ class ToolRunner:
                 )
                 result = await self._result_of(call, running.tool)
         finally:
-            running.message["content"] = _as_content(result)
+            running.store(result)
             self._running.remove(running)
             unfinished.remove(running)
         if not unfinished:
             self._on_all_finished()
-        await host.push_frame(FunctionCallResultFrame(call.name, call.id, call.arguments, result))
+        await host.push_frame(
+            FunctionCallResultFrame(call.name, call.id, call.arguments, result, applied=True)
+        )
         await host.emit_event("on_tool_result", call, result)
 
     async def _result_of(self, call: ToolCall, tool: RegisteredTool | None) -> Any:
@@ -135,7 +142,7 @@ class ToolRunner:
                 trio.move_on_after(tool.timeout),
             ):
                 result = await _call(partial(tool.function, **call.arguments))
-                _as_content(result)  # a result that can't be stored is the tool's failure
+                as_content(result)  # a result that can't be stored is the tool's failure
                 return result
         except Exception as error:
             # Its text may hold secrets, so it goes to the log and not to the model.
@@ -151,14 +158,3 @@ async def _call(function: Callable[[], Any]) -> Any:
         return await function()
     result = await trio.to_thread.run_sync(lambda: [function()], abandon_on_cancel=True)
     return await result[0] if inspect.isawaitable(result[0]) else result[0]
-
-
-def _as_content(result: Any) -> str:
-    return (
-        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    )
-
-
-def _as_message_part(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}

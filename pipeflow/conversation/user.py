@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import ClassVar
 
 import trio
-from attrs import define
+from attrs import define, field
+from attrs.validators import ge
 
 from pipeflow.conversation.aggregator import AggregatorParams, LLMContextAggregator
 from pipeflow.conversation.assistant import LLMAssistantAggregator
@@ -21,7 +22,6 @@ from pipeflow.frames import (
     InterruptionFrame,
     LLMContextFrame,
     LLMResumeFrame,
-    LLMRunFrame,
     LLMTextFrame,
     STTStartedFrame,
     STTStoppedFrame,
@@ -29,6 +29,7 @@ from pipeflow.frames import (
     TTSTextFrame,
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
+    UserTextFrame,
 )
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.timer import Timer
@@ -43,9 +44,9 @@ class LLMUserAggregatorParams(AggregatorParams):
     """How the user aggregator stores text, and when it takes a turn to be over."""
 
     # Seconds from user-stopped, which itself comes after the voice detector's own pause.
-    end_of_turn_silence: float = 0.3
+    end_of_turn_silence: float = field(default=0.3, validator=ge(0))
     # How long speech that has had no final transcript may keep the turn waiting for one.
-    transcript_timeout: float = 1.0
+    transcript_timeout: float = field(default=1.0, validator=ge(0))
 
 
 class LLMUserAggregator(LLMContextAggregator):
@@ -54,9 +55,10 @@ class LLMUserAggregator(LLMContextAggregator):
     handles = (
         *LLMContextAggregator.handles,
         *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, STTStartedFrame, STTStoppedFrame),
-        *(TextFrame, InterimTranscriptionFrame, LLMRunFrame, LLMContextFrame),
+        *(TextFrame, InterimTranscriptionFrame, LLMContextFrame),
     )
     takes_text_as_input = True
+    params_type = LLMUserAggregatorParams
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {"on_user_message": ("text",)}
 
     def __init__(
@@ -71,7 +73,7 @@ class LLMUserAggregator(LLMContextAggregator):
         self._state = Turn(params.end_of_turn_silence, params.transcript_timeout)
         self._timer = Timer(self, self._end_turn)
         self._may_answer = True
-        self._had_words = False
+        self._had_words = self._has_whole_phrases = False
         self._typed_over_speech: list[TextFrame] = []
         self._last_message: Message | None = None
         self._replies_when_asked: int | None = None
@@ -83,8 +85,6 @@ class LLMUserAggregator(LLMContextAggregator):
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, EndFrame | CancelFrame):
             await self._store_unfinished_turn(frame)
-        elif isinstance(frame, LLMRunFrame):
-            await self._request_reply()
         elif direction is FrameDirection.UPSTREAM or isinstance(frame, LLMTextFrame | TTSTextFrame):
             await super().process_frame(frame, direction)
         elif isinstance(frame, TextFrame):
@@ -119,7 +119,10 @@ class LLMUserAggregator(LLMContextAggregator):
 
     async def _take_words(self, frame: TextFrame) -> None:
         if not frame.text.strip():
+            if self._turn.items:
+                self._accumulate_text(frame.text)
             return
+        self._has_whole_phrases |= isinstance(frame, UserTextFrame)
         was_open = self._state.is_open
         if isinstance(frame, InputTextRawFrame):
             if self._state.awaits_transcript:
@@ -159,6 +162,7 @@ class LLMUserAggregator(LLMContextAggregator):
         if not self._is_due():
             return  # the caller went on during one of those two waits
         had_words, self._had_words = self._had_words, False
+        self._has_whole_phrases = False
         self._state.close(self._now(), had_words=had_words)
         texts = await self._announce()
         if self._may_answer:
@@ -201,15 +205,18 @@ class LLMUserAggregator(LLMContextAggregator):
             await self.push_frame(LLMResumeFrame(not self._assistant.request_reached_llm))
 
     def _joined(self, parts: list[str]) -> str:
-        return join_phrases(parts)
+        # A stage may have made plain text of transcripts, which bring no spaces between them.
+        if self._has_whole_phrases or all(part == part.strip() for part in parts):
+            return join_phrases(parts)
+        return super()._joined(parts)
 
     async def _store(self, parts: list[str]) -> None:
         self._had_words = self._had_words or bool(self._joined(parts))
         await super()._store(parts)
 
     def _add(self, text: str) -> Message:
-        last = self._last_message
-        if last and self._state.continues_last and self._context.messages[-1:] == [last]:
+        if self._state.continues_last and self._context.messages[-1:] == [self._last_message]:
+            last = self._last_message = self._context.messages[-1]  # by now it may be a copy
             last["content"] = join_phrases([last["content"], text])
             return {"role": self.role, "content": text}
         self._last_message = super()._add(text)

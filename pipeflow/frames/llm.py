@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any
 from attrs import define, field
 
 from pipeflow.frames.base import Frame, ReplyFrame
-from pipeflow.frames.messages import Message, checked_messages
+from pipeflow.frames.messages import (
+    Message,
+    Tool,
+    checked_messages,
+    checked_settings,
+    checked_tools,
+)
 
 if TYPE_CHECKING:
     from pipeflow.conversation.context import LLMContext
@@ -53,7 +59,7 @@ class LLMMessagesUpdateFrame(Frame):
 class LLMSetToolsFrame(Frame):
     """Replaces the tools on offer."""
 
-    tools: list[dict[str, Any]]
+    tools: list[Tool] = field(converter=checked_tools)
     applied: bool = False
 
 
@@ -61,7 +67,7 @@ class LLMSetToolsFrame(Frame):
 class LLMUpdateSettingsFrame(Frame):
     """Changes these settings of the context, and keeps the others."""
 
-    settings: dict[str, Any]
+    settings: dict[str, Any] = field(converter=checked_settings)
     applied: bool = False
 
 
@@ -88,9 +94,10 @@ class FunctionCallInProgressFrame(Frame):
 
 @define(slots=False)
 class FunctionCallResultFrame(Frame):
-    """A tool call has its result."""
+    """A tool call has its result. The assistant aggregator stores both, unless `applied`."""
 
     function_name: str
     tool_call_id: str
     arguments: dict[str, Any]
     result: Any
+    applied: bool = field(default=False, eq=False)

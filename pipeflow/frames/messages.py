@@ -1,10 +1,25 @@
-"""The provider-neutral message format that frames and contexts carry."""
+"""The provider-neutral format of messages, tools and settings that frames and contexts carry.
 
+Errors name keys and types, never a message's content. Keys that aren't known here are left alone.
+"""
+
+import base64
+import re
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 Message = dict[str, Any]
+Tool = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+
+_IMAGE_SIGNATURES = {
+    "png": rb"\x89PNG\r\n\x1a\n",
+    "jpeg": rb"\xff\xd8\xff",
+    "gif": rb"GIF8[79]a",
+    "webp": rb"(?s)RIFF....WEBP",
+}
 
 
 def checked_message(message: Message) -> Message:
@@ -12,17 +27,89 @@ def checked_message(message: Message) -> Message:
         raise TypeError(f"a message is a dict with a role, not {type(message).__name__}")
     if "role" not in message:
         raise ValueError(f"a message needs a 'role', but this one has only {list(message)}")
-    if message["role"] not in ROLES:
-        raise ValueError(f"unknown message role {message['role']!r}: use one of {ROLES}")
+    if (role := message["role"]) not in ROLES:
+        raise ValueError(f"unknown message role {role!r}: use one of {ROLES}")
+    if (content := message.get("content")) is not None:
+        _check_content(content)
+    elif role != "assistant":
+        raise ValueError(f"a {role} message needs 'content'")
+    if role == "tool" and not _has_string(message, "tool_call_id"):
+        raise ValueError("a tool message needs the 'tool_call_id' of its call, as a string")
+    calls = message.get("tool_calls") or []
+    if not (isinstance(calls, list) and all(_has_string(call, "id") for call in calls)):
+        raise ValueError("'tool_calls' must be a list of dicts, each with a string as its 'id'")
     return message
+
+
+def _check_content(content: object) -> None:
+    if isinstance(content, str):
+        return
+    if not isinstance(content, list):
+        raise TypeError(f"content is a string or a list of parts, not {type(content).__name__}")
+    for part in content:
+        if not _has_string(part, "type"):
+            raise ValueError("a part of a message's content must be a dict with a 'type'")
+        if part["type"] == "text" and not _has_string(part, "text"):
+            raise ValueError("a text part needs a string as its 'text'")
+        if part["type"] == "image_url" and not _has_string(part.get("image_url"), "url"):
+            raise ValueError("an image_url part needs 'image_url': {'url': ...}")
 
 
 def checked_messages(messages: list[Message]) -> list[Message]:
     if not isinstance(messages, list):
         raise TypeError(f"messages must be a list, not {type(messages).__name__}")
-    for message in messages:
-        checked_message(message)
+    for index, message in enumerate(messages):
+        try:
+            checked_message(message)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"messages[{index}]: {error}") from None
     return messages
+
+
+def checked_tools(tools: list[Tool]) -> list[Tool]:
+    """A copy of the list. A type other than "function" is a provider's own, and is not checked."""
+    if not isinstance(tools, list | tuple):
+        raise TypeError(f"tools must be a list, not {type(tools).__name__}")
+    shape = "{'type': 'function', 'function': {'name': ...}}"
+    for index, tool in enumerate(tools):
+        if not isinstance(tool, dict):
+            raise TypeError(f"tools[{index}] must be a dict, {shape}, not {type(tool).__name__}")
+        if not _has_string(tool, "type"):
+            raise ValueError(f"tools[{index}] needs a 'type', as in {shape}")
+        if tool["type"] == "function" and not _has_string(tool.get("function"), "name"):
+            raise ValueError(f"tools[{index}] needs a function's 'name', as in {shape}")
+    names = Counter(tool["function"]["name"] for tool in tools if tool["type"] == "function")
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"more than one tool is named {repeated[0]!r}")
+    return list(tools)
+
+
+def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(settings, Mapping):
+        raise TypeError(f"settings must be a dict, not {type(settings).__name__}")
+    return dict(settings)
+
+
+def _has_string(value: object, key: str) -> bool:
+    return isinstance(value, dict) and isinstance(value.get(key), str)
+
+
+def image_message(image: bytes | str, text: str = "") -> Message:
+    """The caller shows a picture, given as its file's bytes or a URL, and may say `text`."""
+    parts: list[dict[str, Any]] = [{"type": "text", "text": text}] if text else []
+    parts.append({"type": "image_url", "image_url": {"url": _image_url(image)}})
+    return checked_message({"role": "user", "content": parts})
+
+
+def _image_url(image: bytes | str) -> str:
+    if isinstance(image, str) and image.startswith(("https://", "http://", "data:image/")):
+        return image
+    if not isinstance(image, bytes | bytearray):
+        raise TypeError("an image is bytes, or an http, https or data URL; read a file first")
+    for kind, signature in _IMAGE_SIGNATURES.items():
+        if re.match(signature, image):
+            return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
+    raise ValueError("the image is not a PNG, JPEG, GIF or WebP file; encode raw pixels first")
 
 
 def text_of(message: Message) -> str:

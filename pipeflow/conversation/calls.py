@@ -1,0 +1,67 @@
+"""How tool calls are kept in a context: a message with the calls, then a result for each."""
+
+import json
+from typing import Any
+
+from attrs import field, frozen
+
+from pipeflow.frames.messages import Message
+
+RUNNING = {"status": "running", "note": "No result yet. Do not call it again."}
+
+
+@frozen
+class ToolCall:
+    """An LLM's request to run a tool. Without an `id`, it is given one."""
+
+    name: str
+    arguments: dict[str, Any] = field(factory=dict)
+    id: str = field(default="", eq=False)
+
+
+def as_content(result: Any) -> str:
+    return result if isinstance(result, str) else _as_json(result)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+_RUNNING_CONTENT = as_content(RUNNING)
+
+
+def as_message_part(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": _as_json(call.arguments)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def result_message(call: ToolCall, result: Any) -> Message:
+    return {"role": "tool", "tool_call_id": call.id, "content": as_content(result)}
+
+
+def is_running(message: Message) -> bool:
+    return message["role"] == "tool" and message.get("content") == _RUNNING_CONTENT
+
+
+def answer_call(messages: list[Message], call: ToolCall, result: Any) -> bool:
+    """Make `result` the one result of `call`, or return False if `messages` lack that call.
+
+    It goes by id, since the messages may have been replaced with copies since the call was made.
+    """
+    for position in reversed(range(len(messages))):
+        for part in messages[position].get("tool_calls") or ():
+            if part["id"] == call.id:
+                return _answer(messages, position + 1, call, result, part == as_message_part(call))
+    return False
+
+
+def _answer(messages: list[Message], at: int, call: ToolCall, result: Any, is_same: bool) -> bool:
+    while at < len(messages) and messages[at]["role"] == "tool":
+        if messages[at]["tool_call_id"] == call.id:
+            if not (is_same or is_running(messages[at])):
+                return False  # an earlier call, whose id the model has used again
+            messages[at]["content"] = as_content(result)
+            return True
+        at += 1
+    messages.insert(at, result_message(call, result))
+    return True
