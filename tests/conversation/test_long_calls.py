@@ -130,7 +130,7 @@ class Call:
 
     @property
     def material(self):
-        return [json.loads(request[1]["content"]) for request in self.writer.requests]
+        return [json.loads(each[1]["content"].splitlines()[0]) for each in self.writer.requests]
 
 
 def summary(text):
