@@ -89,33 +89,23 @@ class LLMUserAggregator(LLMContextAggregator):
             await super().process_frame(frame, direction)
         elif isinstance(frame, TextFrame):
             await self._take_words(frame)
-        elif await self._note_signal(frame):
-            self._schedule_end()
-            await self._take_typed_over_speech()
-            await self.push_frame(frame)
-            if self.pipeline is None and isinstance(frame, UserStoppedSpeakingFrame):
-                await self._end_turn()  # no timer fires outside a pipeline
+        elif self._state.note_signal(frame, self._now()):
+            await self._act_on_signal(frame)
         else:
             if isinstance(frame, LLMContextFrame):
                 self._note_request()
             await super().process_frame(frame, direction)
 
-    async def _note_signal(self, frame: Frame) -> bool:
+    async def _act_on_signal(self, frame: Frame) -> None:
         if isinstance(frame, UserStartedSpeakingFrame):
-            self._state.started_speaking()
             await self.push_frame(InterruptionFrame())
         elif isinstance(frame, UserStoppedSpeakingFrame):
-            self._state.stopped_speaking(self._now())
             self._may_answer = not self.is_ending
-        elif isinstance(frame, STTStartedFrame):
-            self._state.began_transcribing()
-        elif isinstance(frame, STTStoppedFrame):
-            self._state.finished_transcribing()
-        elif isinstance(frame, InterimTranscriptionFrame):
-            self._state.got_guess()
-        else:
-            return False
-        return True
+        self._schedule_end()
+        await self._take_typed_over_speech()
+        await self.push_frame(frame)
+        if self.pipeline is None and isinstance(frame, UserStoppedSpeakingFrame):
+            await self._end_turn()  # no timer fires outside a pipeline
 
     async def _take_words(self, frame: TextFrame) -> None:
         if not frame.text.strip():
