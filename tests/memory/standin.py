@@ -1,0 +1,84 @@
+"""The part of Geniffy's HTTP API that the tests need. It learns at once, word for word."""
+
+import json
+import re
+from collections import defaultdict
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+KEY = "test-key"
+
+
+def error(status, code):
+    return status, {"error": {"code": code, "message": code}}
+
+
+class GeniffyStandIn(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.spaces = defaultdict(dict)  # each maps a source's id to the body that added it
+
+    def answer(self, route, space, body):
+        if route.startswith("DELETE /v1/spaces/"):
+            known = self.spaces.pop(route.rpartition("/")[2], None)
+            return (200, {}) if known else error(404, "not_found")
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,128}", space):
+            return error(400, "bad_space")
+        match route:
+            case "POST /v1/memories":
+                source = body.get("external_id", str(len(self.spaces[space])))
+                self.spaces[space][source] = {"said_at": datetime.now(UTC).isoformat(), **body}
+                return 201, {"source": {"id": source, "status": "reading"}}
+            case "GET /v1/memories":
+                memories, start = self.memories(space), int(body["cursor"])
+                end = start + int(body["limit"])
+                following = end if end < len(memories) else None
+                return 200, {"memories": memories[start:end], "next": following}
+            case "POST /v1/search":
+                return 200, {"memories": self.search(space, body["q"])[: body["limit"]]}
+            case "POST /v1/context":
+                lines = [f"- {each['text']}" for each in self.search(space, body["question"])]
+                return 200, {"context": "\n".join(lines) or "Nothing is stored."}
+        return 404, {"detail": "no such route"}
+
+    def memories(self, space):
+        return [
+            {
+                "id": 1,
+                "text": message["content"],
+                "said_at": body["said_at"],
+                "source": {"id": source, "labels": body.get("labels")},
+            }
+            for source, body in list(self.spaces[space].items())
+            for message in body["messages"]
+            if message["role"] != "system"
+        ][::-1]
+
+    def search(self, space, query):
+        def score(memory):
+            return sum(word in memory["text"].lower() for word in words)
+
+        words = set(re.findall(r"\w+", query.lower()))
+        return sorted(filter(score, self.memories(space)), key=score, reverse=True)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def serve(self):
+        url = urlsplit(self.path)
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = json.loads(sent) if sent else dict(parse_qsl(url.query))
+        if self.headers["Authorization"] == f"Bearer {KEY}":
+            space = self.headers.get("X-Geniffy-Space", "")
+            status, reply = self.server.answer(f"{self.command} {url.path}", space, body)
+        else:
+            status, reply = error(401, "bad_key")
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    do_GET = do_POST = do_DELETE = serve
+
+    def log_message(self, *_):
+        pass
