@@ -7,31 +7,30 @@ from pipeflow import (
     FramePushed,
     LLMContext,
     LLMContextAggregatorPair,
-    MetricsFrame,
     Pipeline,
     PipelineParams,
+    TurnDelayFrame,
     open_pipeline,
 )
 from pipeflow.services.local import LocalLLMService, PiperTTSService, WhisperSTTService
 from pipeflow.transports.base import Transport
 
 INSTRUCTIONS = "You are a helpful voice assistant. Answer in one short sentence."
+STAGES = ("stt", "turn", "llm", "tts", "output")
 
 
 class Printer(BaseObserver):
-    """Prints each message, and after each reply the time that each stage took to begin it."""
+    """Prints each message, and after each reply how long it took to begin, stage by stage."""
 
-    handles = (MetricsFrame,)
+    handles = (TurnDelayFrame,)
 
     def __init__(self) -> None:
         self.heard_speech = self.had_trouble = False
-        self._times: dict[str, float] = {}
+        self._delay: TurnDelayFrame | None = None
 
     def on_push_frame(self, pushed: FramePushed) -> None:
-        assert isinstance(pushed.frame, MetricsFrame)
-        if pushed.frame.stage == "stt":  # a new turn
-            self._times.clear()
-        self._times.setdefault(pushed.frame.stage, pushed.frame.value)
+        assert isinstance(pushed.frame, TurnDelayFrame)
+        self._delay = pushed.frame
 
     def user(self, text: str) -> None:
         self.heard_speech = True
@@ -39,7 +38,10 @@ class Printer(BaseObserver):
 
     def assistant(self, text: str, interrupted: bool) -> None:
         _print_line(f"assistant: {text}{' [interrupted]' if interrupted else ''}")
-        _print_line("time: " + ", ".join(f"{n} {took:.2f} s" for n, took in self._times.items()))
+        if delay := self._delay:
+            parts = ", ".join(f"{name} {delay.parts.get(name, 0):.2f} s" for name in STAGES)
+            _print_line(f"time: {delay.total:.2f} s ({parts})")
+            self._delay = None
 
     def trouble(self, _: object) -> None:
         self.had_trouble = True
@@ -55,11 +57,16 @@ async def agent(transport: Transport, printer: Printer, ready: str = "") -> None
     turns = LLMContextAggregatorPair(LLMContext([{"role": "system", "content": INSTRUCTIONS}]))
     turns.user.add_event_handler("on_user_message", printer.user)
     turns.assistant.add_event_handler("on_assistant_message", printer.assistant)
-    stt, llm = WhisperSTTService(name="stt"), LocalLLMService(name="llm")
-    tts = PiperTTSService(name="tts")
-    pipeline = Pipeline(
-        [transport.input(), stt, turns.user, llm, tts, transport.output(), turns.assistant]
-    )
+    timed = [
+        WhisperSTTService(),
+        turns.user,
+        LocalLLMService(),
+        PiperTTSService(),
+        transport.output(),
+    ]
+    for stage, name in zip(timed, STAGES, strict=True):
+        stage.name = name
+    pipeline = Pipeline([transport.input(), *timed, turns.assistant])
     pipeline.add_event_handler("on_error", printer.trouble)
     params = PipelineParams(enable_metrics=True)
     async with open_pipeline(pipeline, observers=[printer], params=params):

@@ -67,6 +67,12 @@ class Hearing:
     def is_up_to_date(self) -> bool:
         return not (self._on_its_way or (self._output and self._output.in_reply))
 
+    @property
+    def replies_pending(self) -> int:
+        """How many replies have begun whose `ReplyEndFrame` has yet to come out of `translate`."""
+        is_open = self._output.in_reply if self._output else self._in_response
+        return is_open + sum(isinstance(each, ReplyEndFrame) for each in self._on_its_way)
+
     def translate(self, frame: Frame, direction: FrameDirection) -> list[Frame]:
         """The response starts, heard text and `ReplyEndFrame`s that `frame` amounts to."""
         if isinstance(frame, CancelFrame):

@@ -2,7 +2,7 @@
 
 from attrs import define, field, frozen
 
-from pipeflow.frames.base import Delivery, Frame, SystemFrame
+from pipeflow.frames.base import Delivery, Frame
 
 
 @frozen(kw_only=True)
@@ -60,12 +60,3 @@ class ErrorFrame(ControlFrame):
     fatal: bool = False
     exception: BaseException | None = field(default=None, eq=False, repr=False)
     stage: str = field(default="", eq=False)
-
-
-@define(slots=False)
-class MetricsFrame(SystemFrame):
-    """One measurement by one stage, such as `ttfb`: the seconds until its first result."""
-
-    stage: str
-    name: str
-    value: float

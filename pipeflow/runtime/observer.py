@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 import trio
 from attrs import define
 
 from pipeflow.frames import ErrorFrame, Frame, FrameDirection
-from pipeflow.runtime.errors import PipelineError, logger, not_a
-from pipeflow.runtime.inbox import LIMIT
+from pipeflow.runtime.courier import Courier
+from pipeflow.runtime.errors import not_a
 
 if TYPE_CHECKING:
+    from pipeflow.runtime.pipeline import Pipeline
     from pipeflow.runtime.processor import FrameProcessor
     from pipeflow.runtime.run import Run
 
@@ -35,58 +37,54 @@ class BaseObserver:
         return None
 
 
+class CallObserver(BaseObserver):
+    """An observer with the state of one call. Those that it `needs` are added ahead of it."""
+
+    needs: tuple[BaseObserver, ...] = ()
+    pipeline: "Pipeline | None" = None
+
+
 class Observers:
     """Feeds a pipeline's observers, and keeps their trouble away from the call."""
 
     def __init__(self, run: "Run", observers: Iterable[BaseObserver]) -> None:
         self._run = run
-        self._feeds: list[tuple[BaseObserver, Callable[[FramePushed], object]]] = []
-        self._queues: list[tuple[trio.MemorySendChannel[FramePushed], trio.CancelScope]] = []
+        self._observers: list[tuple[BaseObserver, Courier | None]] = []
+        self._by_type: dict[type[Frame], list[tuple[BaseObserver, Courier | None]]] = {}
         self._reported: set[tuple[int, type]] = set()
         for observer in observers:
-            if inspect.iscoroutinefunction(observer.on_push_frame):
-                sender, receiver = trio.open_memory_channel[FramePushed](LIMIT)
-                scope = trio.CancelScope(shield=True)
-                self._queues.append((sender, scope))
-                self._feeds.append((observer, sender.send_nowait))
-                run.nursery.start_soon(self._feed, observer, receiver, scope)
-            else:
-                self._feeds.append((observer, observer.on_push_frame))
+            if isinstance(observer, CallObserver):
+                observer.pipeline = run.stages[0].processor.pipeline
+            is_async = inspect.iscoroutinefunction(observer.on_push_frame)
+            courier = Courier(run, type(observer).__name__) if is_async else None
+            self._observers.append((observer, courier))
 
     def notify(
         self, source: "FrameProcessor | None", frame: Frame, direction: FrameDirection
     ) -> None:
+        if (interested := self._by_type.get(type(frame))) is None:
+            interested = [each for each in self._observers if isinstance(frame, each[0].handles)]
+            self._by_type[type(frame)] = interested
+        if not interested:
+            return
         pushed = FramePushed(source, frame, direction, trio.current_time())
-        for observer, feed in self._feeds:
-            if isinstance(frame, observer.handles):
-                try:
-                    feed(pushed)
-                except trio.WouldBlock:
-                    name = type(observer).__name__
-                    self._run.fail(PipelineError(f"{name} fell {LIMIT:,} frames behind", name))
-                except Exception as error:
-                    self._report(observer, frame, error)
+        for observer, courier in interested:
+            if courier:
+                courier.post(partial(self._show, observer, pushed))
+                continue
+            try:
+                observer.on_push_frame(pushed)
+            except Exception as error:
+                self._report(observer, frame, error)
 
     def close(self) -> None:
-        self._feeds = []
-        for sender, scope in self._queues:
-            sender.close()
-            scope.relative_deadline = self._run.cleanup_timeout
+        self._observers, self._by_type = [], {}
 
-    async def _feed(
-        self,
-        observer: BaseObserver,
-        queue: trio.MemoryReceiveChannel[FramePushed],
-        scope: trio.CancelScope,
-    ) -> None:
-        with scope:
-            async for pushed in queue:
-                try:
-                    await observer.on_push_frame(pushed)  # type: ignore[misc]
-                except Exception as error:
-                    self._report(observer, pushed.frame, error)
-        if scope.cancelled_caught:
-            logger.error("%s was stopped before it had seen every frame", type(observer).__name__)
+    async def _show(self, observer: BaseObserver, pushed: FramePushed) -> None:
+        try:
+            await observer.on_push_frame(pushed)  # type: ignore[misc]
+        except Exception as error:
+            self._report(observer, pushed.frame, error)
 
     def _report(self, observer: BaseObserver, frame: Frame, error: Exception) -> None:
         # Once for each kind of trouble, or a broken observer would report every frame.
@@ -97,8 +95,28 @@ class Observers:
 
 
 def checked_observers(observers: Iterable[BaseObserver]) -> list[BaseObserver]:
-    observers = list(observers)
+    """Each observer once, after any that it needs."""
+    checked: dict[int, BaseObserver] = {}
     for observer in observers:
         if not isinstance(observer, BaseObserver):
             raise TypeError(not_a("a BaseObserver", observer))
-    return observers
+        if isinstance(observer, CallObserver):
+            if observer.pipeline:
+                name = type(observer).__name__
+                raise ValueError(f"this {name} has already been used: make one for each call")
+            checked |= {id(each): each for each in checked_observers(observer.needs)}
+        checked[id(observer)] = observer
+    return list(checked.values())
+
+
+def overhear(
+    processor: "FrameProcessor", listener: Callable[[Frame, FrameDirection], object]
+) -> None:
+    """Show `listener` each frame as `processor` takes it up. No other stage pays for that."""
+    process_frame = processor.process_frame
+
+    async def overheard(frame: Frame, direction: FrameDirection) -> None:
+        listener(frame, direction)
+        await process_frame(frame, direction)
+
+    processor.process_frame = overheard  # type: ignore[method-assign]

@@ -19,6 +19,7 @@ from pipeflow.frames import (
     InterruptionFrame,
     StartFrame,
 )
+from pipeflow.runtime.delay import DelayMeter
 from pipeflow.runtime.drain import Drain
 from pipeflow.runtime.errors import PipelineError, logger
 from pipeflow.runtime.events import EventEmitter
@@ -70,6 +71,8 @@ class Run:
     ) -> None:
         self.start_frame = self._carried(start_frame)
         self.stages = [Stage(processor, self, index) for index, processor in enumerate(processors)]
+        if start_frame.params.enable_metrics:
+            observers = [*observers, DelayMeter()]
         self.observers = Observers(self, observers) if observers else None
         self.setting_up = {stage for stage in self.stages if stage.processor._defines("setup")}
         self._unfinished = len(self.stages)

@@ -4,6 +4,8 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
+import trio
+
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools import RegisteredTool, ToolCall, ToolRunner
@@ -26,9 +28,9 @@ from pipeflow.frames import (
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.timer import Timer
-from pipeflow.services.base import Service, ServiceError
+from pipeflow.services.base import Service, ServiceError, TokenUsage
 
-__all__ = ["LLMService", "ToolCall"]
+__all__ = ["LLMService", "TokenUsage", "ToolCall"]
 
 _CHANGES = (
     LLMMessagesAppendFrame,
@@ -41,6 +43,7 @@ _CHANGES = (
 class LLMService(Service):
     """A provider writes `generate`. Streaming, interruption and tool rounds are done here."""
 
+    operation = "chat"
     handles = (LLMContextFrame, LLMResumeFrame, LLMRunFrame, *_CHANGES)
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_request": ("context",),
@@ -64,8 +67,8 @@ class LLMService(Service):
         self._last_response: Message | None = None
         self._was_generated_whole = self._has_untold_results = False
 
-    def generate(self, context: LLMContext) -> AsyncGenerator[str | ToolCall, None]:
-        """Yield the response's text, piece by piece, and its tool calls."""
+    def generate(self, context: LLMContext) -> AsyncGenerator[str | ToolCall | TokenUsage, None]:
+        """Yield the response's text, piece by piece, its tool calls, and any count of tokens."""
         raise NotImplementedError(f"{self.name} must define generate()")
 
     def set_context(self, context: LLMContext) -> None:
@@ -83,7 +86,8 @@ class LLMService(Service):
                 pieces.append(piece)
 
         without_tools = LLMContext(list(context.messages), settings=context.settings)
-        await self._stream(self.generate(without_tools), take)
+        call = self._new_call(trio.current_time(), {})
+        await self._stream(self.generate(without_tools), take, call, measures=False)
         if not (text := "".join(pieces).strip()):
             raise ServiceError("the response had no text")
         return text

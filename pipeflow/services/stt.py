@@ -9,6 +9,7 @@ import trio
 from pipeflow.audio.convert import AudioConverter
 from pipeflow.audio.utterances import UtteranceCutter
 from pipeflow.frames import (
+    CancelFrame,
     EndFrame,
     Frame,
     FrameDirection,
@@ -33,6 +34,8 @@ MAX_WAITING_UTTERANCES = 100
 class BaseSTTService(Service):
     """Providers get 16-bit mono PCM at `sample_rate`, whatever the transport gives."""
 
+    operation = "transcribe"
+
     def __init__(self, *, sample_rate: int = 16_000, **options: Any) -> None:
         super().__init__(**options)
         self.sample_rate = sample_rate
@@ -46,7 +49,7 @@ class BaseSTTService(Service):
 class STTService(BaseSTTService):
     """For providers that listen all the time. A provider writes `recognize`."""
 
-    handles = (InputAudioRawFrame,)
+    handles = (InputAudioRawFrame, UserStartedSpeakingFrame, UserStoppedSpeakingFrame)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -54,16 +57,37 @@ class STTService(BaseSTTService):
         self._audio_in, self._audio = trio.open_memory_channel[bytes](MAX_WAITING_CHUNKS)
         self._audio_ended = False
         self._finished = trio.Event()
+        self._uncounted_bytes = 0
+        self._paused_at: float | None = None
 
     async def recognize(self, audio: trio.MemoryReceiveChannel[bytes]) -> None:
         """Read `audio` to its end, calling `push_transcript`. After trouble it is called again."""
         raise NotImplementedError(f"{self.name} must define recognize()")
+
+    async def push_transcript(self, text: str, *, final: bool = True) -> None:
+        if final and text.strip():
+            self._count_request(answered=True)
+        await super().push_transcript(text, final=final)
+
+    def _count_request(self, *, answered: bool) -> None:
+        """A stream has no requests, so count one from each pause to its final transcript."""
+        usage = {"audio_seconds": self._uncounted_bytes / 2 / self.sample_rate}
+        call = self._new_call(trio.current_time(), usage)
+        if answered and self._paused_at is not None:
+            call.began = self._paused_at
+            self._note_first_result(call)
+        self._uncounted_bytes, self._paused_at = 0, None
+        self._finish_call(call)
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, InputAudioRawFrame) and not self._audio_ended:
             await self._offer(
                 self._converter.convert(frame.audio, frame.sample_rate, frame.num_channels)
             )
+        elif isinstance(frame, UserStartedSpeakingFrame):
+            self._paused_at = None
+        elif isinstance(frame, UserStoppedSpeakingFrame):
+            self._paused_at = trio.current_time()
         elif isinstance(frame, StartFrame):
             self.start_task(self._keep_listening, daemon=True)
         elif isinstance(frame, EndFrame):
@@ -74,12 +98,15 @@ class STTService(BaseSTTService):
                 await self._finished.wait()
             if limit.cancelled_caught:
                 await self.push_error(f"no last transcript for {self.timeout:g} s")
+        if isinstance(frame, EndFrame | CancelFrame) and self._uncounted_bytes:
+            self._count_request(answered=False)
         await self.push_frame(frame, direction)
 
     async def _offer(self, audio: bytes) -> None:
         try:
             if audio:
                 self._audio_in.send_nowait(audio)
+                self._uncounted_bytes += len(audio)
         except trio.WouldBlock:
             await self.push_error("the provider has stopped taking audio", fatal=True)
 
@@ -142,7 +169,10 @@ class SegmentedSTTService(BaseSTTService):
 
     async def _transcribe_waiting(self) -> None:
         while self._utterances:
-            await self._consume(self._transcript_of(self._utterances[0]), self.push_transcript)
+            audio = self._utterances[0]
+            seconds = len(audio) / 2 / self.sample_rate
+            transcript = self._transcript_of(audio)
+            await self._consume(transcript, self.push_transcript, audio_seconds=seconds)
             await self.push_frame(STTStoppedFrame())
             self._utterances.popleft()
 

@@ -41,6 +41,7 @@ class WordTiming:
 class TTSService(Service):
     """A provider writes `synthesize`. Text is gathered into sentences and cleaned up here."""
 
+    operation = "synthesize"
     handles = (TextFrame, TTSSpeakFrame, LLMFullResponseStartFrame, LLMFullResponseEndFrame)
     ignores = (UserTextFrame, TTSTextFrame)
 
@@ -128,7 +129,7 @@ class TTSService(Service):
                 has_audio = True
                 await self.push_frame(TTSAudioRawFrame(audio[:whole], self.sample_rate))
 
-        complete = await self._consume(self.synthesize(text), take)
+        complete = await self._consume(self.synthesize(text), take, characters=len(text))
         if complete and not has_audio:
             await self.push_error("a sentence came back with no audio")
         return complete

@@ -8,9 +8,9 @@ import trio
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools import ToolCall
-from pipeflow.frames.messages import Message
+from pipeflow.frames.messages import Message, text_of
 from pipeflow.services.base import ServiceError
-from pipeflow.services.llm import LLMService
+from pipeflow.services.llm import LLMService, TokenUsage
 from pipeflow.services.stt import SegmentedSTTService
 from pipeflow.services.tts import TTSService, WordTiming
 from pipeflow.testing import speech
@@ -52,6 +52,7 @@ class ScriptedLLM(LLMService):
     """Gives the next of `responses` to each request, or `responses(messages)` if it's a function.
 
     A response is text, a `ToolCall`, an exception to raise, or a list of those in order.
+    It counts each word, and each tool call, as a token.
     """
 
     def __init__(
@@ -67,18 +68,22 @@ class ScriptedLLM(LLMService):
         self._delay, self._token_delay = delay, token_delay
         self.requests: list[list[Message]] = []
 
-    async def generate(self, context: LLMContext) -> AsyncGenerator[str | ToolCall, None]:
+    async def generate(
+        self, context: LLMContext
+    ) -> AsyncGenerator[str | ToolCall | TokenUsage, None]:
         self.requests.append(snapshot(context))
         script = self._responses
         response = script(self.requests[-1]) if callable(script) else next(script, None)
         if response is None:
             problem = f"the script has no response for request {len(self.requests)}"
             raise ServiceError(problem, fatal=True)
+        read, written = sum(len(text_of(each).split()) for each in context.messages), 0
         await _take(self._delay)
         for piece in [response] if isinstance(response, Piece) else response:
             if isinstance(piece, Exception):
                 raise piece
             for token in re.findall(r"\s*\S+|\s+", piece) if isinstance(piece, str) else [piece]:
+                yield TokenUsage(read, written := written + 1)
                 yield token
                 await _take(self._token_delay)
 

@@ -15,7 +15,7 @@ from pipeflow.audio.convert import AudioConverter
 from pipeflow.services.local.models import Whisper
 
 QUESTION = "What is the capital of France?"
-TIMES = r"time: stt \d+\.\d\d s, llm \d+\.\d\d s, tts \d+\.\d\d s"
+TIMES = r"time: # s \(stt # s, turn # s, llm # s, tts # s, output # s\)".replace("#", r"\d+\.\d\d")
 
 
 @pytest.fixture(autouse=True)

@@ -1,17 +1,20 @@
 """Whisper, a small LLM and Piper, on this machine's CPU: no key and no server."""
 
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.frames.messages import text_of
-from pipeflow.services.llm import LLMService
+from pipeflow.services.llm import LLMService, TokenUsage
 from pipeflow.services.local.models import ChatModel, ModelError, PiperVoice, Whisper
-from pipeflow.services.local.models.chat import HISTORY_TOKENS
+from pipeflow.services.local.models.chat import HISTORY_TOKENS, TokenCount
 from pipeflow.services.stt import SegmentedSTTService
 from pipeflow.services.tts import TTSService
 
 __all__ = ["LocalLLMService", "ModelError", "PiperTTSService", "WhisperSTTService"]
+
+PROVIDER = "local"
 
 
 class WhisperSTTService(SegmentedSTTService):
@@ -21,10 +24,10 @@ class WhisperSTTService(SegmentedSTTService):
         self, model: str = "openai/whisper-small", *, language: str | None = "en", **options: Any
     ) -> None:
         super().__init__(sample_rate=16_000, **options)
-        self._model, self._language = model, language
+        self.provider, self.model, self._language = PROVIDER, str(model), language
 
     async def setup(self) -> None:
-        self._whisper = await Whisper.load(self._model)
+        self._whisper = await Whisper.load(self.model)
         self._whisper.check_language(self._language)
 
     async def transcribe(self, audio: bytes) -> str:
@@ -48,23 +51,30 @@ class LocalLLMService(LLMService):
         super().__init__(**options)
         if history_tokens < 0:
             raise ValueError(f"history_tokens must be 0 or more, not {history_tokens}")
-        self._model, self._history_tokens = model, history_tokens
+        self.provider, self.model, self._history_tokens = PROVIDER, str(model), history_tokens
 
     async def setup(self) -> None:
-        self._chat = await ChatModel.load(self._model)
+        self._chat = await ChatModel.load(self.model)
 
-    def generate(self, context: LLMContext) -> AsyncGenerator[str, None]:
+    async def generate(self, context: LLMContext) -> AsyncGenerator[str | TokenUsage, None]:
         messages = [
             {"role": "system" if each["role"] == "developer" else each["role"], "content": text}
             for each in context.messages
             if (text := text_of(each))
         ]
-        return self._chat.generate(
+        count = TokenCount()
+        pieces = self._chat.generate(
             messages,
             max_tokens=context.settings.get("max_tokens", 200),
             temperature=context.settings.get("temperature", 0.0),
             history_tokens=self._history_tokens,
+            count=count,
         )
+        async with aclosing(pieces):
+            async for piece in pieces:
+                yield TokenUsage(count.read, count.written)  # an interruption may come any time
+                yield piece
+        yield TokenUsage(count.read, count.written)
 
 
 class PiperTTSService(TTSService):
@@ -77,10 +87,10 @@ class PiperTTSService(TTSService):
         self, voice: str = "en_US-ljspeech-medium", *, repeatable: bool = False, **options: Any
     ) -> None:
         super().__init__(**options)
-        self._voice_name, self._repeatable = voice, repeatable
+        self.provider, self.model, self._repeatable = PROVIDER, str(voice), repeatable
 
     async def setup(self) -> None:
-        self._voice = await PiperVoice.load(self._voice_name)
+        self._voice = await PiperVoice.load(self.model)
         self.sample_rate = self._voice.sample_rate
 
     def synthesize(self, text: str) -> AsyncGenerator[bytes, None]:

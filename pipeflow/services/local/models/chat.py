@@ -29,6 +29,14 @@ _MAX_WINDOW = 2048
 HISTORY_TOKENS = 320
 
 
+@attrs.define
+class TokenCount:
+    """Kept up to date by the model's thread as it works on one reply."""
+
+    read: int = 0
+    written: int = 0
+
+
 @attrs.frozen(eq=False)
 class ChatModel:
     """A chat model, shared by every call in the process. `window` is its context, in tokens."""
@@ -52,17 +60,21 @@ class ChatModel:
         max_tokens: int,
         temperature: float,
         history_tokens: int = HISTORY_TOKENS,
+        count: TokenCount | None = None,
     ) -> AsyncGenerator[str]:
         """Yield the reply in pieces. Closing the generator stops the model."""
+        count = count or TokenCount()
         _check(messages, max_tokens, temperature)
         messages = [dict(message) for message in messages]  # The caller's may change meanwhile.
         limit = self.window - min(max_tokens, self.window // 4)
 
         def reply(emit: Callable[[str], None], abandoned: Event) -> None:
             prompt = self._template.fit(messages, limit, history_tokens)
+            count.read = len(prompt)
             text = DecodeStream(skip_special_tokens=True)
 
             def on_token(token: int) -> bool:
+                count.written += 1
                 if piece := text.step(self._template.tokenizer, token):
                     emit(piece)
                 return abandoned.is_set()

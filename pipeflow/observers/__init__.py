@@ -1,0 +1,1 @@
+"""Observers that follow a call. Each imports from its own module."""

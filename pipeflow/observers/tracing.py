@@ -1,0 +1,258 @@
+"""An OpenTelemetry trace of each call: a conversation, its turns, and their service calls.
+
+Whether a sound begins a turn is known only once it has been transcribed. So calls are noted as
+they finish, and their spans are written, with their own times, when their turn is known.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import trio
+from attrs import define
+
+from pipeflow.conversation.exchanges import Exchange, News, TurnEnded, TurnStarted
+from pipeflow.extras import needs_extra
+from pipeflow.frames import (
+    ErrorFrame,
+    FunctionCallInProgressFrame,
+    FunctionCallResultFrame,
+    LLMFullResponseStartFrame,
+    ServiceCallFrame,
+    StartFrame,
+    TTSStartedFrame,
+    TurnDelayFrame,
+)
+from pipeflow.observers.turns import TurnTrackingObserver
+from pipeflow.runtime.errors import not_a
+from pipeflow.runtime.observer import CallObserver, FramePushed
+
+with needs_extra("tracing"):
+    from opentelemetry import trace
+    from opentelemetry.context import Context
+    from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
+
+Attributes = dict[str, str | float | bool]
+
+_USAGE_NAMES = {
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+}
+
+
+@define
+class _Call:
+    """A span that waits to learn its parent."""
+
+    name: str
+    kind: SpanKind
+    began: float
+    attributes: Attributes
+    ended: float = math.inf
+
+
+@define
+class _Turn:
+    began: float
+    ended: float
+    as_parent: Context
+
+
+class TurnTraceObserver(CallObserver):
+    """Make one for each call. `include_text` puts what was said on the turns' spans."""
+
+    handles = (
+        *(StartFrame, ErrorFrame, ServiceCallFrame, TurnDelayFrame),
+        *(FunctionCallInProgressFrame, FunctionCallResultFrame),
+        *(LLMFullResponseStartFrame, TTSStartedFrame),
+    )
+
+    def __init__(
+        self,
+        turn_tracker: TurnTrackingObserver,
+        *,
+        conversation_id: str | None = None,
+        include_text: bool = False,
+        tracer_provider: TracerProvider | None = None,
+    ) -> None:
+        if not isinstance(turn_tracker, TurnTrackingObserver):
+            raise TypeError(not_a("a TurnTrackingObserver", turn_tracker))
+        self.needs = (turn_tracker,)
+        self._tracker, self._include_text = turn_tracker, include_text
+        self._tracer = trace.get_tracer("pipeflow", tracer_provider=tracer_provider)
+        self._common: Attributes = {}
+        if conversation_id is not None:
+            self._common["gen_ai.conversation.id"] = conversation_id
+        self._conversation: Span = trace.INVALID_SPAN
+        self._turn_span: Span | None = None
+        self._turns: list[_Turn] = []
+        self._calls: list[_Call] = []
+        self._tools: dict[str, _Call] = {}
+        self._tool_hosts: dict[str, object] = {}
+        self._delays: dict[int, tuple[float, TurnDelayFrame]] = {}
+        self._replies_began: list[float] = []
+
+    def on_push_frame(self, pushed: FramePushed) -> None:
+        frame, now = pushed.frame, pushed.timestamp
+        if isinstance(frame, StartFrame):
+            self._begin_conversation(now)
+        elif isinstance(frame, ServiceCallFrame):
+            self._calls.append(_service_call(frame, now))
+        elif isinstance(frame, FunctionCallInProgressFrame | FunctionCallResultFrame):
+            # Later stages push the same frames again.
+            if self._tool_hosts.setdefault(frame.tool_call_id, pushed.source) is pushed.source:
+                self._note_tool(frame, now)
+        elif isinstance(frame, TurnDelayFrame):
+            self._delays.setdefault(id(frame), (now, frame))
+        elif isinstance(frame, ErrorFrame):
+            cause = type(frame.exception).__name__ if frame.exception else "_OTHER"
+            details = {"error.type": cause, "pipeflow.stage": frame.stage}
+            if self._conversation.is_recording():
+                self._conversation.add_event("error", details, self._ns(now))
+        else:
+            self._replies_began.append(now)
+
+    def _begin_conversation(self, now: float) -> None:
+        feed = self._tracker._feed
+        assert feed is not None
+        assert feed.courier is not None
+        self._origin = now, round(datetime.now(UTC).timestamp() * 1e9)
+        # An empty context, or calls served under one long-lived span would share its trace.
+        self._conversation = self._start("conversation", Context(), now, {})
+        feed.surroundings.append(self._around)
+        feed.courier.at_exit.append(self._reporting()(self._end_conversation))
+
+    def _note_tool(
+        self, frame: FunctionCallInProgressFrame | FunctionCallResultFrame, now: float
+    ) -> None:
+        if isinstance(frame, FunctionCallInProgressFrame):
+            attributes: Attributes = {
+                "gen_ai.operation.name": "execute_tool",
+                "gen_ai.tool.name": frame.function_name,
+                "gen_ai.tool.call.id": frame.tool_call_id,
+            }
+            name = f"execute_tool {frame.function_name}"
+            self._tools[frame.tool_call_id] = _Call(name, SpanKind.INTERNAL, now, attributes)
+        elif call := self._tools.pop(frame.tool_call_id, None):
+            call.ended = now
+            self._calls.append(call)
+
+    @contextmanager
+    def _around(self, news: News) -> Iterator[None]:
+        with self._reporting():
+            if isinstance(news, TurnStarted):
+                self._begin_turn(news.turn)
+            elif isinstance(news, TurnEnded):
+                self._describe_turn(news.turn)
+        with trace.use_span(self._turn_span or self._conversation):
+            yield
+        if isinstance(news, TurnEnded):
+            with self._reporting():
+                self._end_turn()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """The SDK lets a span processor's exception through, and that must not end the call."""
+        try:
+            yield
+        except Exception as error:
+            assert self.pipeline is not None
+            problem = f"raised {type(error).__name__} writing a span"
+            self.pipeline._run.report(ErrorFrame(problem, False, error, type(self).__name__))
+
+    def _begin_turn(self, turn: Exchange) -> None:
+        # A greeting is a turn from its first heard word, but the work on it began before that.
+        began = turn.began if turn.is_callers else min([turn.began, *self._replies_began])
+        parent = trace.set_span_in_context(self._conversation, Context())
+        span = self._turn_span = self._start("turn", parent, began, {"turn.number": turn.number})
+        self._turns.append(_Turn(began, math.inf, trace.set_span_in_context(span, Context())))
+
+    def _describe_turn(self, turn: Exchange) -> None:
+        if (span := self._turn_span) is None:
+            return
+        self._turns[-1].ended = turn.ended
+        self._replies_began = [at for at in self._replies_began if at > turn.ended]
+        span.set_attribute("turn.was_interrupted", turn.was_interrupted)
+        if self._include_text:
+            for role in ("user", "assistant"):
+                span.set_attribute(f"turn.{role}_text", turn.text_of(role))
+        first = next(iter(self._delays), None)
+        if first and turn.text_of("assistant") and self._delays[first][0] <= turn.ended:
+            _, delay = self._delays[first]
+            span.set_attribute("turn.delay", delay.total)
+            span.set_attributes({f"turn.delay.{name}": s for name, s in delay.parts.items()})
+        self._delays = {key: each for key, each in self._delays.items() if each[0] > turn.ended}
+
+    def _end_turn(self) -> None:
+        span, self._turn_span = self._turn_span, None
+        if span:
+            ended = min(self._turns[-1].ended, trio.current_time())
+            self._write_calls(before=ended)
+            span.end(self._ns(ended))
+
+    def _end_conversation(self) -> None:
+        assert self.pipeline is not None
+        now = trio.current_time()
+        for call in self._tools.values():
+            call.ended, call.attributes["pipeflow.interrupted"] = now, True
+            self._calls.append(call)
+        self._end_turn()  # still open only if one of its handlers never returned
+        self._write_calls(before=math.inf)
+        span = self._conversation
+        span.set_attribute("conversation.end_reason", self.pipeline.end_reason or "")
+        if failure := self.pipeline._run.failure:
+            span.set_attribute("error.type", type(failure).__name__)
+            span.set_status(StatusCode.ERROR)
+        span.end(self._ns(now))
+
+    def _write_calls(self, *, before: float) -> None:
+        calls, self._calls = self._calls, [each for each in self._calls if each.began >= before]
+        for call in calls:
+            if call.began < before:
+                parent = self._parent_at(call.began)
+                span = self._start(call.name, parent, call.began, call.attributes, call.kind)
+                if "error.type" in call.attributes:
+                    span.set_status(StatusCode.ERROR)
+                span.end(self._ns(call.ended))
+
+    def _parent_at(self, moment: float) -> Context:
+        index = bisect_right(self._turns, moment, key=lambda turn: turn.began)
+        if index and moment <= self._turns[index - 1].ended:
+            return self._turns[index - 1].as_parent
+        return trace.set_span_in_context(self._conversation, Context())
+
+    def _start(
+        self,
+        name: str,
+        parent: Context,
+        at: float,
+        attributes: Attributes,
+        kind: SpanKind = SpanKind.INTERNAL,
+    ) -> Span:
+        attributes = self._common | attributes
+        return self._tracer.start_span(name, parent, kind, attributes, start_time=self._ns(at))
+
+    def _ns(self, moment: float) -> int:
+        """From trio's clock to the calendar's."""
+        on_trio, on_calendar = self._origin
+        return on_calendar + round((moment - on_trio) * 1e9)
+
+
+def _service_call(frame: ServiceCallFrame, ended: float) -> _Call:
+    known: Attributes = {
+        "gen_ai.operation.name": frame.operation,
+        "gen_ai.provider.name": frame.provider,
+        "gen_ai.request.model": frame.model,
+        "error.type": frame.error,
+        "pipeflow.stage": frame.stage,
+        "pipeflow.interrupted": frame.interrupted,
+    }
+    attributes = {name: value for name, value in known.items() if value}
+    if frame.ttfb is not None:
+        attributes["gen_ai.response.time_to_first_chunk"] = frame.ttfb
+    for name, amount in frame.usage.items():
+        attributes[_USAGE_NAMES.get(name, f"pipeflow.usage.{name}")] = amount
+    name = f"{frame.operation} {frame.model}".strip()
+    return _Call(name, SpanKind.CLIENT, frame.began, attributes, ended)

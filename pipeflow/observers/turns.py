@@ -1,0 +1,49 @@
+"""Events for the start and end of each turn, without a stage in the pipeline."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pipeflow.conversation.exchanges import News, TurnEnded, TurnStarted
+from pipeflow.conversation.transcript import TurnAwareTranscriptProcessor
+from pipeflow.conversation.turn_feed import TurnFeed
+from pipeflow.frames import CancelFrame, EndFrame, ErrorFrame, StartFrame
+from pipeflow.runtime.events import EventEmitter
+from pipeflow.runtime.observer import CallObserver, FramePushed
+
+
+class TurnTrackingObserver(CallObserver, EventEmitter):
+    """If the pipeline has a transcript processor, these are its turns, so the numbers agree."""
+
+    handles = (StartFrame, EndFrame, CancelFrame)
+    event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "on_turn_started": ("turn_number",),
+        "on_turn_ended": ("turn_number", "duration", "was_interrupted"),
+    }
+
+    _feed: TurnFeed | None = None
+
+    def on_push_frame(self, pushed: FramePushed) -> None:
+        assert self.pipeline is not None
+        if isinstance(pushed.frame, StartFrame):
+            shared = (
+                each._feed
+                for each in self.pipeline.processors
+                if isinstance(each, TurnAwareTranscriptProcessor)
+            )
+            self._feed = next(shared, None) or TurnFeed(self.pipeline, None, type(self).__name__)
+            self._feed.readers.append(self._emit)
+        elif self._feed:
+            self._feed.close(cancelled=isinstance(pushed.frame, CancelFrame))
+
+    async def _emit(self, news: News) -> None:
+        if isinstance(news, TurnStarted):
+            await self.emit_event("on_turn_started", news.turn.number)
+        elif isinstance(news, TurnEnded):
+            turn = news.turn
+            duration = turn.ended - turn.began
+            await self.emit_event("on_turn_ended", turn.number, duration, turn.was_interrupted)
+
+    async def _handler_failed(self, event: str, error: Exception) -> None:
+        assert self.pipeline is not None
+        problem = f"a handler of {event} raised {type(error).__name__}"
+        self.pipeline._run.report(ErrorFrame(problem, exception=error, stage=type(self).__name__))

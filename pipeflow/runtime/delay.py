@@ -1,0 +1,104 @@
+"""Measures the caller's wait for each reply, and says which stages it went to.
+
+The wait runs from the end of their turn until the output begins. It is cut at each push that
+brings the reply a step nearer, and each piece goes to the stage that pushed. So the parts add up
+to the whole, and work that overlaps is counted once.
+"""
+
+from attrs import define, field
+
+from pipeflow.frames import (
+    BotStartedSpeakingFrame,
+    Frame,
+    FrameDirection,
+    FunctionCallInProgressFrame,
+    FunctionCallResultFrame,
+    HeardFrame,
+    InputTextRawFrame,
+    InterruptionFrame,
+    LLMContextFrame,
+    OutputAudioRawFrame,
+    STTStoppedFrame,
+    TextFrame,
+    TTSStartedFrame,
+    TurnDelayFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+    UserTextFrame,
+)
+from pipeflow.runtime.observer import BaseObserver, FramePushed
+from pipeflow.runtime.work import current_work
+
+_STEPS_TO_SPEECH = (
+    *(STTStoppedFrame, LLMContextFrame, TextFrame, TTSStartedFrame),
+    *(FunctionCallInProgressFrame, FunctionCallResultFrame),
+)
+
+
+@define
+class _Wait:
+    counted_to: float
+    follows_speech: bool = False
+    is_synthesizing: bool = False
+    parts: dict[str, float] = field(factory=dict)
+
+    def charge(self, stage: str, now: float) -> None:
+        if now > self.counted_to:
+            self.parts[stage] = self.parts.get(stage, 0) + now - self.counted_to
+            self.counted_to = now
+
+
+class DelayMeter(BaseObserver):
+    """Added to a pipeline by `enable_metrics`. Sends a `TurnDelayFrame` on from the output."""
+
+    handles = (
+        *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, InterruptionFrame),
+        *(*_STEPS_TO_SPEECH, OutputAudioRawFrame, BotStartedSpeakingFrame, HeardFrame),
+    )
+
+    def __init__(self) -> None:
+        self._wait: _Wait | None = None
+        self._speaking = self._has_words = False
+
+    def on_push_frame(self, pushed: FramePushed) -> None:
+        if not _is_passed_on(pushed.frame):
+            self._follow_caller(pushed.frame, pushed.timestamp)
+        if self._wait:
+            self._follow_reply(self._wait, pushed)
+
+    def _follow_caller(self, frame: Frame, now: float) -> None:
+        if isinstance(frame, UserStartedSpeakingFrame):
+            self._speaking, self._wait = True, None
+        elif isinstance(frame, UserStoppedSpeakingFrame):
+            self._speaking, self._wait = False, _Wait(now, follows_speech=True)
+        elif isinstance(frame, UserTextFrame) and frame.text.strip():
+            self._has_words = True
+            was_awaited = self._wait and self._wait.follows_speech
+            if not self._speaking and (isinstance(frame, InputTextRawFrame) or not was_awaited):
+                self._wait = _Wait(now)
+
+    def _follow_reply(self, wait: _Wait, pushed: FramePushed) -> None:
+        frame, source, now = pushed.frame, pushed.source, pushed.timestamp
+        if isinstance(frame, InterruptionFrame):
+            wait.is_synthesizing = False
+        elif source is None:
+            return
+        elif isinstance(frame, BotStartedSpeakingFrame) or (
+            isinstance(frame, HeardFrame) and isinstance(frame.frame, TextFrame)
+        ):
+            wait.charge(source.name, now)
+            had_words, self._has_words, self._wait = self._has_words, False, None
+            if had_words and source._runtime_stage:
+                delay = TurnDelayFrame(sum(wait.parts.values()), wait.parts)
+                source._runtime_stage.send(delay, FrameDirection.DOWNSTREAM)
+        elif isinstance(frame, OutputAudioRawFrame):
+            wait.charge(source.name, now)
+        elif isinstance(frame, _STEPS_TO_SPEECH) and not wait.is_synthesizing:
+            wait.charge("tools" if isinstance(frame, FunctionCallResultFrame) else source.name, now)
+            wait.is_synthesizing = isinstance(frame, TTSStartedFrame)
+
+
+def _is_passed_on(frame: Frame) -> bool:
+    """Whether the stage that pushes `frame` was itself given one like it."""
+    work = current_work.get()
+    return work is not None and not work.in_background and type(work.frame) is type(frame)
