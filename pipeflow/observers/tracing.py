@@ -154,7 +154,7 @@ class TurnTraceObserver(CallObserver):
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        """The SDK lets a span processor's exception through, and that must not end the call."""
+        """The SDK lets a sampler's exception through, and that must not end the call."""
         try:
             yield
         except Exception as error:

@@ -17,6 +17,7 @@ from pipeflow.frames import (
     InputTextRawFrame,
     InterruptionFrame,
     LLMContextFrame,
+    LLMFullResponseEndFrame,
     OutputAudioRawFrame,
     STTStoppedFrame,
     TextFrame,
@@ -30,7 +31,7 @@ from pipeflow.runtime.observer import BaseObserver, FramePushed
 from pipeflow.runtime.work import current_work
 
 _STEPS_TO_SPEECH = (
-    *(STTStoppedFrame, LLMContextFrame, TextFrame, TTSStartedFrame),
+    *(STTStoppedFrame, LLMContextFrame, TextFrame, LLMFullResponseEndFrame, TTSStartedFrame),
     *(FunctionCallInProgressFrame, FunctionCallResultFrame),
 )
 

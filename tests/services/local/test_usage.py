@@ -1,0 +1,16 @@
+from pipeflow import LLMContext, LLMContextFrame, MetricsFrame, PipelineParams, open_pipeline
+from pipeflow.services.local import LocalLLMService
+
+
+async def test_the_local_llm_counts_its_tokens():
+    question = {"role": "user", "content": "Tell me a long story about a dragon."}
+    llm = LocalLLMService("HuggingFaceTB/SmolLM2-135M-Instruct", timeout=600)
+    params = PipelineParams(enable_usage_metrics=True)
+    async with open_pipeline([llm], params=params, drain_timeout=600) as pipeline:
+        output = pipeline.output()
+        await pipeline.queue_frame(
+            LLMContextFrame(LLMContext([question], settings={"max_tokens": 5}))
+        )
+    usage = {each.name: each.value async for each in output if isinstance(each, MetricsFrame)}
+    assert usage["output_tokens"] == 5
+    assert usage["input_tokens"] > len(question["content"].split())
