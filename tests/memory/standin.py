@@ -15,6 +15,8 @@ def error(status, code):
 
 
 class GeniffyStandIn(ThreadingHTTPServer):
+    request_queue_size = 64  # the default of 5 resets connections that come together
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
