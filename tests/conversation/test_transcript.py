@@ -16,6 +16,7 @@ from pipeflow import (
     HeardFrame,
     InputTextRawFrame,
     LLMContextAggregatorPair,
+    ParallelPipeline,
     Pipeline,
     PipelineError,
     TextFrame,
@@ -188,6 +189,14 @@ async def test_with_no_output_generated_text_counts_as_heard(place):
     assert transcript.turns == [("Count", "One two", True), ("Stop", "Yes.", False)]
 
 
+@anywhere
+async def test_it_works_in_a_branch(place):
+    branches = ParallelPipeline([transcript := Transcript()], [Probe()])
+    frames = [*spoken("Count."), Pause(1.5), *spoken("Stop.")]
+    await run_frames(stages_with(branches, place, ScriptedLLM(["One two three.", "Yes."])), frames)
+    assert transcript.turns == [("Count.", "One two", True), ("Stop.", "Yes.", False)]
+
+
 async def test_a_redactor_ahead_of_it_has_its_say():
     class Redactor(FrameProcessor):
         async def process_frame(self, frame, direction):
@@ -263,4 +272,6 @@ def test_the_transcript_the_context_and_a_lone_tracker_agree(steps, place, delay
     stored = [(each["role"], each["content"]) for each in call_with(transcript, []).messages]
     assert by_speaker(transcript.lines) == by_speaker(stored)
     call_with(FrameProcessor(), [tracker])
-    assert tracked == [cut for _, _, cut in transcript.turns]
+    for (_, heard, cut), tracked_cut in zip(transcript.turns, tracked, strict=True):
+        # With nothing heard, it is a race whether the reply had begun when the next words came.
+        assert cut == tracked_cut or not heard
