@@ -16,7 +16,7 @@ lint: setup
 	.venv/bin/mypy
 
 setup: $(UV)
-	$(UV) sync --locked --extra local --python $(PYTHON)
+	$(UV) sync --locked --all-extras --python $(PYTHON)
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -4,13 +4,28 @@ from pipeflow import frames
 from pipeflow.conversation.aggregator import LLMContextAggregator
 from pipeflow.conversation.assistant import LLMAssistantAggregator, LLMAssistantAggregatorParams
 from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.gates import GatedAggregator, GatedLLMContextAggregator
 from pipeflow.conversation.pair import LLMContextAggregatorPair
+from pipeflow.conversation.responses import LLMFullResponseAggregator, UserResponseAggregator
 from pipeflow.conversation.sentences import SentenceAggregator
+from pipeflow.conversation.summaries import ContextSummarizer
+from pipeflow.conversation.text_aggregators import (
+    Aggregation,
+    BaseTextAggregator,
+    SimpleTextAggregator,
+)
+from pipeflow.conversation.text_processors import LLMTextProcessor, StatelessTextTransformer
+from pipeflow.conversation.transcript import TurnAwareTranscriptProcessor
+from pipeflow.conversation.trimming import ContextTrimmer
 from pipeflow.conversation.user import LLMUserAggregator, LLMUserAggregatorParams
+from pipeflow.conversation.vision import VisionImageFrameAggregator
 from pipeflow.frames import *  # noqa: F403
 from pipeflow.runtime.adapter import ChannelProcessor
 from pipeflow.runtime.errors import PipelineError
+from pipeflow.runtime.filter import FrameFilter
+from pipeflow.runtime.notifier import BaseNotifier
 from pipeflow.runtime.observer import BaseObserver, FramePushed
+from pipeflow.runtime.parallel import ParallelPipeline
 from pipeflow.runtime.pipeline import Pipeline, open_pipeline
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.runner import WorkerRunner
@@ -18,22 +33,38 @@ from pipeflow.runtime.timer import Timer
 from pipeflow.runtime.worker import PipelineWorker
 
 __all__ = [
+    "Aggregation",
+    "BaseNotifier",
     "BaseObserver",
+    "BaseTextAggregator",
     "ChannelProcessor",
+    "ContextSummarizer",
+    "ContextTrimmer",
+    "FrameFilter",
     "FrameProcessor",
     "FramePushed",
+    "GatedAggregator",
+    "GatedLLMContextAggregator",
     "LLMAssistantAggregator",
     "LLMAssistantAggregatorParams",
     "LLMContext",
     "LLMContextAggregator",
     "LLMContextAggregatorPair",
+    "LLMFullResponseAggregator",
+    "LLMTextProcessor",
     "LLMUserAggregator",
     "LLMUserAggregatorParams",
+    "ParallelPipeline",
     "Pipeline",
     "PipelineError",
     "PipelineWorker",
     "SentenceAggregator",
+    "SimpleTextAggregator",
+    "StatelessTextTransformer",
     "Timer",
+    "TurnAwareTranscriptProcessor",
+    "UserResponseAggregator",
+    "VisionImageFrameAggregator",
     "WorkerRunner",
     "open_pipeline",
 ]

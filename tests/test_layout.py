@@ -75,6 +75,9 @@ def test_importing_pipeflow_loads_nothing_heavy():
         ("services.local", "ctranslate2", "local"),
         ("transports.file", "soundfile", "files"),
         ("transports.microphone", "sounddevice", "microphone"),
+        ("memory.postgres", "psycopg", "postgres"),
+        ("memory.geniffy", "geniffy", "geniffy"),
+        ("observers.tracing", "opentelemetry", "tracing"),
         ("audio.silero", "onnxruntime", "vad"),
     ],
 )

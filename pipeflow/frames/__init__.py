@@ -18,7 +18,6 @@ from pipeflow.frames.control import (
     ErrorFrame,
     HangUpFrame,
     InterruptionFrame,
-    MetricsFrame,
     PipelineParams,
     StartFrame,
 )
@@ -41,6 +40,7 @@ from pipeflow.frames.llm import (
     LLMSetToolsFrame,
     LLMUpdateSettingsFrame,
 )
+from pipeflow.frames.metrics import MetricsFrame, ServiceCallFrame, TurnDelayFrame
 from pipeflow.frames.text import (
     AggregatedTextFrame,
     HeardFrame,
@@ -60,6 +60,7 @@ from pipeflow.frames.text import (
     TTSWordTimingFrame,
     UserTextFrame,
 )
+from pipeflow.frames.transcript import TranscriptionMessage, TranscriptionUpdateFrame
 
 __all__ = [
     "AggregatedTextFrame",
@@ -101,6 +102,7 @@ __all__ = [
     "ReplyFrame",
     "STTStartedFrame",
     "STTStoppedFrame",
+    "ServiceCallFrame",
     "StartFrame",
     "SystemFrame",
     "TTSAudioRawFrame",
@@ -112,6 +114,9 @@ __all__ = [
     "TTSWordTimingFrame",
     "TextFrame",
     "TranscriptionFrame",
+    "TranscriptionMessage",
+    "TranscriptionUpdateFrame",
+    "TurnDelayFrame",
     "UserStartedSpeakingFrame",
     "UserStoppedSpeakingFrame",
     "UserTextFrame",
