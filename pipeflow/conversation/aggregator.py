@@ -46,6 +46,8 @@ class LLMContextAggregator(FrameProcessor):
     handles: FrameTypes = (*get_args(ContextChange), LLMRunFrame)
     params_type: ClassVar[type[AggregatorParams]] = AggregatorParams
     role: ClassVar[str] = "user"
+    # Shown each frame that arrives, since those that an aggregator takes in go no further.
+    listeners: tuple[Callable[[Frame, FrameDirection], object], ...] = ()
 
     def __init__(
         self,

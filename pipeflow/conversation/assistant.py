@@ -71,6 +71,8 @@ class LLMAssistantAggregator(LLMContextAggregator):
         return Hearing(self)
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        for listener in self.listeners:
+            listener(frame, direction)
         await self.hear(frame, direction)
         if isinstance(frame, FunctionCallResultFrame) and not frame.applied:
             await self._store_call(frame)

@@ -31,7 +31,6 @@ from pipeflow.frames import (
     UserTextFrame,
 )
 from pipeflow.runtime.courier import Courier
-from pipeflow.runtime.observer import overhear
 from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.runtime.processor import FrameProcessor, FrameTypes
 
@@ -65,7 +64,7 @@ class TurnFeed:
 
         self._sees_caller = user not in chain[:here]
         if user and not self._sees_caller:
-            overhear(user, self._from_caller)
+            user.listeners += (self._from_caller,)
         self._sees_bot = stage is not None if output else assistant is None
         if output:
             self._hearing = Hearing(stage or output)
@@ -74,7 +73,7 @@ class TurnFeed:
         else:
             self._hearing = Hearing(assistant or stage or chain[-1])
             if assistant:
-                overhear(assistant, self._from_bot)
+                assistant.listeners += (self._from_bot,)
         if pipeline and not stage:
             pipeline._run.tail.listeners.append(self.take)
 

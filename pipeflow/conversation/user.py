@@ -83,6 +83,8 @@ class LLMUserAggregator(LLMContextAggregator):
         return LLMAssistantAggregator.serving(self._context, self)
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        for listener in self.listeners:
+            listener(frame, direction)
         if isinstance(frame, EndFrame | CancelFrame):
             await self._store_unfinished_turn(frame)
         elif direction is FrameDirection.UPSTREAM or isinstance(frame, LLMTextFrame | TTSTextFrame):

@@ -7,7 +7,7 @@ from pipeflow.frames.base import Frame, ReplyFrame
 
 @define(slots=False)
 class ImageFrame(Frame):
-    """`size` is (width, height). `format` is a file format such as "PNG", or a mode such as "RGB"."""
+    """`size` is (width, height). `format` is a file type such as "PNG", or a mode such as "RGB"."""
 
     image: bytes = field(repr=lambda image: f"<{len(image)} bytes>")
     size: tuple[int, int]

@@ -2,7 +2,6 @@
 
 import secrets
 from collections import deque
-from collections.abc import Callable
 from itertools import islice
 
 import trio
@@ -16,7 +15,6 @@ from pipeflow.memory import block
 from pipeflow.memory.sqlite import SQLiteStore
 from pipeflow.memory.store import MemoryStore, Speaker, Turn, checked_caller
 from pipeflow.runtime.errors import not_a
-from pipeflow.runtime.events import EventEmitter
 from pipeflow.runtime.processor import FrameProcessor
 
 # Seconds for one save, and for all that is left once the call has stopped. It is below the
@@ -102,8 +100,13 @@ class CallerMemory(FrameProcessor):
                 "aggregator in the same pipeline"
             )
         self._context = assistant.context
-        _listen_first(users[-1], "on_user_message", lambda text: self._keep("caller", text))
-        _listen_first(assistant, "on_assistant_message", lambda text, _: self._keep("agent", text))
+        # First, since an application's handler may be slow or be cancelled.
+        users[-1].add_event_handler(
+            "on_user_message", lambda text: self._keep("caller", text), first=True
+        )
+        assistant.add_event_handler(
+            "on_assistant_message", lambda text, _: self._keep("agent", text), first=True
+        )
         # Daemons, because a stage that counts as busy can hold up a reply.
         self.start_task(self._keep_saving, daemon=True)
         self.start_task(self._expire, daemon=True)
@@ -189,10 +192,3 @@ class CallerMemory(FrameProcessor):
             await self.store.expire()
         except Exception as error:
             await self.push_error(f"expiry failed with {type(error).__name__}", error)
-
-
-def _listen_first(emitter: EventEmitter, event: str, handler: Callable[..., object]) -> None:
-    """An application's handler may be slow, or be cancelled: neither must cost a turn."""
-    emitter.add_event_handler(event, handler)
-    *others, ours = emitter._event_handlers[event]
-    emitter._event_handlers = {**emitter._event_handlers, event: (ours, *others)}

@@ -27,10 +27,12 @@ class EventEmitter:
         self._arguments_of(event)
         return lambda handler: self.add_event_handler(event, handler)
 
-    def add_event_handler(self, event: str, handler: Handler) -> Handler:
+    def add_event_handler(self, event: str, handler: Handler, *, first: bool = False) -> Handler:
+        added: tuple[Callable[..., Any], bool]
         added = (handler, _takes_emitter(handler, event, self._arguments_of(event)))
         earlier = self._event_handlers.get(event, ())
-        self._event_handlers = {**self._event_handlers, event: (*earlier, added)}
+        handlers = (added, *earlier) if first else (*earlier, added)
+        self._event_handlers = {**self._event_handlers, event: handlers}
         return handler
 
     async def emit_event(self, event: str, *args: Any) -> None:

@@ -1,7 +1,7 @@
 """Watching frames go by without being a stage."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
@@ -107,16 +107,3 @@ def checked_observers(observers: Iterable[BaseObserver]) -> list[BaseObserver]:
             checked |= {id(each): each for each in checked_observers(observer.needs)}
         checked[id(observer)] = observer
     return list(checked.values())
-
-
-def overhear(
-    processor: "FrameProcessor", listener: Callable[[Frame, FrameDirection], object]
-) -> None:
-    """Show `listener` each frame as `processor` takes it up. No other stage pays for that."""
-    process_frame = processor.process_frame
-
-    async def overheard(frame: Frame, direction: FrameDirection) -> None:
-        listener(frame, direction)
-        await process_frame(frame, direction)
-
-    processor.process_frame = overheard  # type: ignore[method-assign]

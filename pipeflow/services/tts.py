@@ -28,6 +28,7 @@ from pipeflow.frames import (
 from pipeflow.runtime.timer import Timer
 from pipeflow.services.base import Service
 from pipeflow.text.speakable import speakable
+from pipeflow.text.words import join_phrases
 
 
 @frozen
@@ -50,6 +51,8 @@ class TTSService(Service):
         self.sample_rate = sample_rate
         self._sentences = Sentences(self, Sink(self._speak))
         self._sentences.in_response = self._in_speech = False
+        # Where a TTSSpeakFrame's text meets a response's, neither brings the space between them.
+        self._at_seam, self._last_sentence = False, ""
         # Text outside an LLM response has no frame to end it, so a pause does.
         self._loose_text = Timer(self, self._end_speech, interruptible=True)
         # Speaking is the reply even when the text that asked for it survives interruptions.
@@ -90,8 +93,10 @@ class TTSService(Service):
             await self._end_speech()
         # Its own splitter, so that it can't land in the middle of a response's sentence.
         sentences = Sentences(self, Sink(self._speak))
-        await sentences.send(" " + text if self._in_speech else text)
+        self._at_seam = True
+        await sentences.send(text)
         await sentences.flush()
+        self._at_seam = True
         if not self._sentences.in_response:
             await self._end_speech()
 
@@ -106,6 +111,11 @@ class TTSService(Service):
         if self.interruption_pending or not (spoken := speakable(sentence)):
             return
         with trio.CancelScope() as self._synthesis:
+            if self._in_speech and self._at_seam and not sentence[0].isspace():
+                sentence = join_phrases([self._last_sentence, sentence]).removeprefix(
+                    self._last_sentence
+                )
+            self._last_sentence, self._at_seam = sentence.strip(), False
             if not self._in_speech:
                 self._in_speech = True
                 await self.push_frame(TTSStartedFrame())

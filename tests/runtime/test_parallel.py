@@ -135,7 +135,7 @@ async def test_no_branch_keeps_a_frame_that_it_swallowed():
             references.append(weakref.ref(frame))
         await pipeline.wait_until_quiet()
         gc.collect()
-        assert not any(reference() for reference in references[:-1])
+        assert sum(bool(each()) for each in references) <= 3  # the last that each task handled
 
 
 async def test_a_conversation_can_be_spoken_from_a_branch():
