@@ -28,11 +28,11 @@ class EventEmitter:
         return lambda handler: self.add_event_handler(event, handler)
 
     def add_event_handler(self, event: str, handler: Handler, *, first: bool = False) -> Handler:
-        added: tuple[Callable[..., Any], bool]
         added = (handler, _takes_emitter(handler, event, self._arguments_of(event)))
         earlier = self._event_handlers.get(event, ())
-        handlers = (added, *earlier) if first else (*earlier, added)
-        self._event_handlers = {**self._event_handlers, event: handlers}
+        handlers = list(earlier)
+        handlers.insert(0 if first else len(handlers), added)
+        self._event_handlers = {**self._event_handlers, event: tuple(handlers)}
         return handler
 
     async def emit_event(self, event: str, *args: Any) -> None:

@@ -166,3 +166,9 @@ def test_losing_the_device_ends_the_call(room, daemon):
         daemon.kill()
         assert talk.wait(60) == 1
         assert talk.stderr.readlines()[-1].startswith("pipeflow: the microphone stopped")
+
+
+def test_the_slide_show_example_shows_four_pictures(room):
+    example = Path(__file__).parents[2] / "examples/speech_and_pictures.py"
+    shown = subprocess.check_output([sys.executable, example], env=room, text=True, timeout=600)
+    assert [line.count("\x1b[48;2;") for line in shown.splitlines()] == [10] * 4
