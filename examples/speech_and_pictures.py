@@ -18,6 +18,7 @@ from pipeflow import (
     LLMContext,
     LLMContextFrame,
     LLMFullResponseAggregator,
+    LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
     OutputImageRawFrame,
     ParallelPipeline,
@@ -66,7 +67,10 @@ def slide_show(
         # In lock-step, no season goes in until both branches are done with the one before.
         ParallelPipeline([Announcer(), tts], [LLMFullResponseAggregator(), painter]),
         # Speech waits here for its picture, which then goes first.
-        GatedAggregator(gate_open_fn=ImageFrame, gate_close_fn=LLMFullResponseStartFrame),
+        GatedAggregator(
+            gate_open_fn=(ImageFrame, LLMFullResponseEndFrame),
+            gate_close_fn=LLMFullResponseStartFrame,
+        ),
     ]
 
 

@@ -246,6 +246,8 @@ class Gate(_Backlog[T, T]):
 
     def __init__(self, into: SendChannel[T], *, is_open: bool = False, limit: int = 10_000) -> None:
         super().__init__(into)
+        if limit < 1:
+            raise ValueError(f"limit must be at least 1, not {limit}")
         self.is_open = is_open
         self._limit = limit
 

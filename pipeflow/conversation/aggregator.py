@@ -76,7 +76,7 @@ class LLMContextAggregator(FrameProcessor):
         return self._context
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
-        if isinstance(frame, ContextChange) and not frame.applied:
+        if isinstance(frame, ContextChange) and self._context.lacks(frame):
             await self.push_frame(self._context.apply(frame), direction)
             if isinstance(frame, LLMMessagesAppendFrame | LLMMessagesUpdateFrame) and frame.run_llm:
                 await self._request_reply()

@@ -66,6 +66,11 @@ class LLMAssistantAggregator(LLMContextAggregator):
                 return each
         return None
 
+    @property
+    def responses_under_way(self) -> list[Message]:
+        """The messages that the LLM has begun, and whose heard text is still to be stored."""
+        return [each for each in (self._response, self.next_response) if each]
+
     @cached_property
     def _hearing(self) -> Hearing:
         return Hearing(self)

@@ -80,6 +80,10 @@ class LLMContext:
     def update_settings(self, settings: dict[str, Any]) -> None:
         self.settings.update(checked_settings(settings))
 
+    def lacks(self, frame: ContextChange) -> bool:
+        """Whether `frame` has yet to be applied."""
+        return not (frame.applied or self in (frame.applied_to or ()))
+
     def apply(self, frame: Change) -> Change:
         """Make the change that `frame` asks for, and return its copy marked as applied."""
         change: ContextChange = frame
@@ -94,6 +98,8 @@ class LLMContext:
                 self.update_settings(change.settings)
             case _:
                 raise TypeError(f"{type(frame).__name__} is not a frame that changes a context")
+        if change.applied_to is not None:
+            change.applied_to.append(self)
         applied = copy(frame)
         applied.applied = True
         return applied

@@ -10,17 +10,21 @@ from pipeflow.frames import (
     EndFrame,
     Frame,
     FrameDirection,
-    InputAudioRawFrame,
     InterruptionFrame,
     LLMContextFrame,
+    LLMFullResponseEndFrame,
     StartFrame,
     SystemFrame,
+    TTSStoppedFrame,
 )
 from pipeflow.runtime.adapter import ChannelProcessor
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.filter import Selector, as_predicate
 from pipeflow.runtime.notifier import BaseNotifier
 from pipeflow.runtime.timer import Timer
+
+# These close what came before them, so they keep their place even when they open a gate.
+_CLOSING = LLMFullResponseEndFrame | TTSStoppedFrame
 
 
 class _TimedGate(ChannelProcessor):
@@ -48,7 +52,6 @@ class GatedAggregator(_TimedGate):
     """
 
     handles = (Frame,)
-    ignores = (InputAudioRawFrame,)
 
     def __init__(
         self,
@@ -66,10 +69,11 @@ class GatedAggregator(_TimedGate):
 
         self._opens, self._closes = as_predicate(gate_open_fn), as_predicate(gate_close_fn)
         super().__init__(compose, name=name)
+        self._release_soon = Timer(self, self._release_if_open)
         self._set_timeout(timeout)
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
-        gate = self._gate
+        gate, is_signal = self._gate, isinstance(frame, SystemFrame | ControlFrame)
         steers = direction is FrameDirection.DOWNSTREAM and not isinstance(
             frame, StartFrame | EndFrame | CancelFrame
         )
@@ -79,16 +83,24 @@ class GatedAggregator(_TimedGate):
         if isinstance(frame, EndFrame):  # the survivors are flushed, so no word is lost
             self.channel.reset(keep=self._survives)
         was_holding = bool(gate.held)
-        if opens and not isinstance(frame, SystemFrame | ControlFrame):
+        if opens and not (is_signal or isinstance(frame, _CLOSING)):
             gate.held.appendleft(frame)
         else:
             await super().process_frame(frame, direction)
-        if opens or gate.is_open:  # an interruption may have cut a release short
+        gate.is_open |= opens
+        if gate.is_open and gate.held:
+            if is_signal:  # waiting for room in this handler would hold up other signals
+                return self._release_soon.set(0)
             await gate.open()
         if not gate.held:
             self._timer.cancel()
         elif not was_holding:
             self._start_timeout()
+
+    async def _release_if_open(self) -> None:
+        if self._gate.is_open:
+            self._timer.cancel()
+            await self._gate.open()
 
     async def _on_timeout(self) -> None:
         await self._gate.open()
@@ -125,6 +137,7 @@ class GatedLLMContextAggregator(_TimedGate):
         self._is_approved = start_open
         # The last request left unapproved, so an approval now would be meant for that one.
         self._last_went_unapproved = False
+        self._last_was_released = False
 
     async def setup(self) -> None:
         self.start_task(self._listen, daemon=True)
@@ -132,11 +145,17 @@ class GatedLLMContextAggregator(_TimedGate):
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, InterruptionFrame | EndFrame):
             self._drop()
+            if self._missed(LLMContextFrame):  # an approval given early was meant for that one
+                self._is_approved = self._last_was_released = False
+                self._last_went_unapproved = True
         else:
             await super().process_frame(frame, direction)
 
-    async def _on_request(self, _: Frame) -> None:
-        self._last_went_unapproved = False
+    async def _on_request(self, frame: Frame) -> None:
+        assert isinstance(frame, LLMContextFrame)
+        if frame.is_repeat and self._last_was_released:
+            return await self._latest.release()
+        self._last_went_unapproved = self._last_was_released = False
         if self._is_approved:
             await self._release()
         else:
@@ -152,7 +171,7 @@ class GatedLLMContextAggregator(_TimedGate):
             await trio.lowlevel.checkpoint_if_cancelled()
 
     async def _release(self) -> None:
-        self._is_approved = False
+        self._is_approved, self._last_was_released = False, True
         self._timer.cancel()
         await self._latest.release()
 

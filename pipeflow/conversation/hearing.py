@@ -83,6 +83,8 @@ class Hearing:
             return self._arrived(frame.frame) if isinstance(frame, HeardFrame) else []
         if direction is FrameDirection.UPSTREAM or isinstance(frame, UserTextFrame):
             return []
+        if self._output and frame.interruptible:
+            return []  # it got here without being played
         if isinstance(frame, TextFrame | ReplyEndFrame | LLMFullResponseStartFrame):
             self._in_response |= isinstance(frame, LLMFullResponseStartFrame)
             return self._arrived(frame)

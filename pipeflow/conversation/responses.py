@@ -24,6 +24,7 @@ from pipeflow.frames import (
     UserTextFrame,
 )
 from pipeflow.runtime.adapter import ChannelProcessor
+from pipeflow.runtime.errors import check_seconds
 from pipeflow.runtime.timer import Timer
 from pipeflow.text.words import join_phrases
 
@@ -82,8 +83,9 @@ class UserResponseAggregator(ChannelProcessor):
             by_kind = Route(lambda frame: isinstance(frame, TranscriptionFrame), words, out)
             return FanOut(by_kind, Sink(self._follow_turn))
 
+        check_seconds("transcript_timeout", transcript_timeout)
         self._turn = Turn(0, transcript_timeout)
-        self._timer = Timer(self, self._end_turn)
+        self._timer = Timer(self, self._end_turn, awaits_input=True)
         signals = (UserStartedSpeakingFrame, UserStoppedSpeakingFrame)
         stt = (STTStartedFrame, STTStoppedFrame, TranscriptionFrame, InterimTranscriptionFrame)
         super().__init__(compose, handles=(*signals, *stt), name=name)

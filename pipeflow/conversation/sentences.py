@@ -9,10 +9,12 @@ from pipeflow.frames import (
     Frame,
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
+    ReplyEndFrame,
     TextFrame,
     UserTextFrame,
 )
 from pipeflow.runtime.adapter import ChannelProcessor
+from pipeflow.runtime.errors import check_seconds
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.timer import Timer
 from pipeflow.text.sentences import SentenceSplitter
@@ -20,7 +22,7 @@ from pipeflow.text.sentences import SentenceSplitter
 # Seconds without more text after which a stop that might have been a decimal point is a stop.
 PAUSE = 0.3
 
-RESPONSE_MARKERS = (LLMFullResponseStartFrame, LLMFullResponseEndFrame)
+RESPONSE_MARKERS = (LLMFullResponseStartFrame, LLMFullResponseEndFrame, ReplyEndFrame)
 
 
 class FlushOnPause(Combinator[str]):
@@ -35,6 +37,7 @@ class FlushOnPause(Combinator[str]):
     ) -> None:
         super().__init__(into)
         self.in_response = False
+        check_seconds("pause", pause)
         self._into, self._at_possible_end, self._pause = into, at_possible_end, pause
         self._timer = Timer(processor, self._on_pause)
         # Within a response more is sure to come, and a lock-step branch must not wait for it.

@@ -78,7 +78,8 @@ class LLMTextProcessor(ChannelProcessor):
 
 def _as_frame(unit: Aggregation) -> Frame:
     frame = AggregatedTextFrame(unit.text, unit.type)
-    frame.is_whole = unit.type in ("sentence", "word")
+    # Smaller units are gathered again by TTS, which can't clean up or voice a word on its own.
+    frame.is_whole = unit.type == "sentence"
     return frame
 
 

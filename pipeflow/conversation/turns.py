@@ -4,6 +4,7 @@ A turn opens when the caller starts to speak, or when their words arrive without
 never due while they speak. Once they pause, it is due after:
 
     an utterance is being transcribed    TRANSCRIPTION_LIMIT, in case the service is lost
+    its transcript is on its way         DELIVERY_LIMIT, in case a stage has dropped it
     speech has had no final text yet     transcript_timeout
     otherwise                            silence
 """
@@ -22,6 +23,7 @@ from pipeflow.frames import (
 )
 
 TRANSCRIPTION_LIMIT = 60.0
+DELIVERY_LIMIT = 5.0
 # Words that come unannounced this soon after a spoken turn are the rest of that turn.
 LATE_WORDS = 3.0
 
@@ -37,6 +39,7 @@ class Turn:
     _spoken: bool = False
     _awaits_words: bool = False
     _transcribing: int = 0
+    _transcripts_due: int = 0  # below zero when they came ahead of their signal
     _paused_at: float = 0.0
     _spoken_turn_closed_at: float = -math.inf
 
@@ -46,6 +49,8 @@ class Turn:
             return None
         if self._transcribing:
             return self._paused_at + TRANSCRIPTION_LIMIT
+        if self._transcripts_due > 0:
+            return self._paused_at + DELIVERY_LIMIT
         wait = self.transcript_timeout if self._awaits_words else 0
         return self._paused_at + max(wait, self.silence)
 
@@ -62,7 +67,7 @@ class Turn:
         elif isinstance(frame, STTStartedFrame):
             self.began_transcribing()
         elif isinstance(frame, STTStoppedFrame):
-            self.finished_transcribing()
+            self.finished_transcribing(now, had_words=frame.had_words)
         elif isinstance(frame, InterimTranscriptionFrame):
             self.got_guess()
         else:
@@ -78,15 +83,19 @@ class Turn:
     def began_transcribing(self) -> None:
         self._transcribing += 1
 
-    def finished_transcribing(self) -> None:
+    def finished_transcribing(self, now: float, *, had_words: bool) -> None:
         self._transcribing = max(self._transcribing - 1, 0)
-        self._awaits_words = False
+        self._transcripts_due += had_words
+        self._awaits_words = self._transcripts_due > 0
+        if self._awaits_words:  # this signal overtook them
+            self._paused_at = now
 
     def got_guess(self) -> None:
         self._awaits_words = True
 
     def got_words(self, now: float) -> None:
-        self._awaits_words = False
+        self._transcripts_due = max(self._transcripts_due - 1, -self._transcribing)
+        self._awaits_words = self._transcripts_due > 0
         if not self.is_open:
             self.is_open, self._paused_at = True, now
             self._spoken = self.continues_last = now <= self._spoken_turn_closed_at + LATE_WORDS
@@ -99,4 +108,4 @@ class Turn:
     def close(self, now: float, *, had_words: bool) -> None:
         self._spoken_turn_closed_at = now if self._spoken and had_words else -math.inf
         self.is_open = self.continues_last = self._spoken = self._awaits_words = False
-        self._transcribing = 0
+        self._transcribing = self._transcripts_due = 0

@@ -71,8 +71,10 @@ class LLMUserAggregator(LLMContextAggregator):
         params = params or LLMUserAggregatorParams()
         super().__init__(context, params, name=name)
         self._state = Turn(params.end_of_turn_silence, params.transcript_timeout)
-        self._timer = Timer(self, self._end_turn)
+        self._timer = Timer(self, self._end_turn, awaits_input=True)
         self._may_answer = True
+        self._was_sent = False
+        self._interrupted_for: tuple[Frame, set[int]] | None = None
         self._had_words = self._has_whole_phrases = False
         self._typed_over_speech: list[TextFrame] = []
         self._last_message: Message | None = None
@@ -100,7 +102,7 @@ class LLMUserAggregator(LLMContextAggregator):
 
     async def _act_on_signal(self, frame: Frame) -> None:
         if isinstance(frame, UserStartedSpeakingFrame):
-            await self.push_frame(InterruptionFrame())
+            await self._interrupt(frame)
         elif isinstance(frame, UserStoppedSpeakingFrame):
             self._may_answer = not self.is_ending
         self._schedule_end()
@@ -108,6 +110,16 @@ class LLMUserAggregator(LLMContextAggregator):
         await self.push_frame(frame)
         if self.pipeline is None and isinstance(frame, UserStoppedSpeakingFrame):
             await self._end_turn()  # no timer fires outside a pipeline
+
+    async def _interrupt(self, cause: Frame) -> None:
+        """Once for each cause: a second, from another branch, would drop the first's request."""
+        for each in self.pipeline.processors if self.pipeline else ():
+            if isinstance(each, LLMUserAggregator) and each._interrupted_for:
+                frame, served = each._interrupted_for
+                if frame is cause and id(self) not in served:
+                    return served.add(id(self))
+        self._interrupted_for = (cause, {id(self)})
+        await self.push_frame(InterruptionFrame())
 
     async def _take_words(self, frame: TextFrame) -> None:
         if not frame.text.strip():
@@ -125,7 +137,7 @@ class LLMUserAggregator(LLMContextAggregator):
         if not was_open:
             if not self._state.continues_last:
                 self._may_answer = not self.is_ending
-            await self.push_frame(InterruptionFrame())
+            await self._interrupt(frame)
         if not self._params.accumulate_text_parts:
             await self._let_reply_settle()
         await self._take_text(frame)
@@ -179,10 +191,11 @@ class LLMUserAggregator(LLMContextAggregator):
         for text in await self._announce():
             await self.emit_event("on_user_message", text)
 
-    async def _request_reply(self) -> None:
+    async def _request_reply(self, *, is_repeat: bool = False) -> None:
         self._note_request()
-        if not self._state.is_open:  # otherwise the end of the turn will ask
-            await super()._request_reply()
+        self._was_sent = not self._state.is_open  # otherwise the end of the turn will ask
+        if self._was_sent:
+            await self.push_frame(LLMContextFrame(self._context, is_repeat=is_repeat))
 
     def _note_request(self) -> None:
         if self._assistant:
@@ -192,7 +205,7 @@ class LLMUserAggregator(LLMContextAggregator):
     async def _recover_reply(self) -> None:
         """A cough makes no turn, but it must not cost the caller the answer that it held up."""
         if self._assistant and self._assistant.replies_stored == self._replies_when_asked:
-            await self._request_reply()
+            await self._request_reply(is_repeat=self._was_sent)
         elif self._assistant and self._replies_when_asked is not None:
             await self.push_frame(LLMResumeFrame(not self._assistant.request_reached_llm))
 

@@ -1,7 +1,7 @@
 """Pairs a question with the picture that it is about."""
 
 from pipeflow.channels import Regroup
-from pipeflow.frames import Frame, ImageFrame, TextFrame, VisionImageFrame
+from pipeflow.frames import Frame, ImageFrame, LLMFullResponseEndFrame, TextFrame, VisionImageFrame
 from pipeflow.runtime.adapter import ChannelProcessor
 
 
@@ -16,7 +16,7 @@ class _Pairing:
             return unpaired
         if question and isinstance(frame, ImageFrame):
             return [VisionImageFrame(question.text, frame.image, frame.size, frame.format)]
-        return [frame]
+        return [*unpaired, frame]
 
     def flush(self) -> list[Frame]:
         question, self._question = self._question, None
@@ -34,5 +34,7 @@ class VisionImageFrameAggregator(ChannelProcessor):
 
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__(
-            lambda out: Regroup(_Pairing(), out), handles=(TextFrame, ImageFrame), name=name
+            lambda out: Regroup(_Pairing(), out),
+            handles=(TextFrame, ImageFrame, LLMFullResponseEndFrame),
+            name=name,
         )

@@ -30,6 +30,10 @@ class Frame:
     # answer from the frame being handled.
     interruptible: bool | None = False
 
+    def for_branches(self) -> "Frame":
+        """The frame that the branches of a parallel pipeline will share."""
+        return self
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 

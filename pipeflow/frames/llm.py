@@ -1,5 +1,6 @@
 """Requests to an LLM, the shape of its response, and changes to its context."""
 
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from attrs import define, field
@@ -22,6 +23,8 @@ class LLMContextFrame(ReplyFrame):
     """Asks the LLM to reply to this context."""
 
     context: "LLMContext"
+    # The same request again, after an interruption that turned out to have no words.
+    is_repeat: bool = field(default=False, kw_only=True)
 
 
 @define(slots=False)
@@ -37,8 +40,18 @@ class LLMResumeFrame(ReplyFrame):
     request_was_lost: bool = False
 
 
+class _ContextChange(Frame):
+    # Kept only from a split on, where the frame can get around the stage that applies it.
+    applied_to: list[object] | None = None
+
+    def for_branches(self) -> Frame:
+        shared = self if self.applied_to is not None else copy(self)
+        shared.applied_to = [] if self.applied_to is None else self.applied_to
+        return shared
+
+
 @define(slots=False)
-class LLMMessagesAppendFrame(Frame):
+class LLMMessagesAppendFrame(_ContextChange):
     """Adds messages to the context or, once `applied`, announces that they were added."""
 
     messages: list[Message] = field(converter=checked_messages)
@@ -47,7 +60,7 @@ class LLMMessagesAppendFrame(Frame):
 
 
 @define(slots=False)
-class LLMMessagesUpdateFrame(Frame):
+class LLMMessagesUpdateFrame(_ContextChange):
     """Replaces the context's messages."""
 
     messages: list[Message] = field(converter=checked_messages)
@@ -56,7 +69,7 @@ class LLMMessagesUpdateFrame(Frame):
 
 
 @define(slots=False)
-class LLMSetToolsFrame(Frame):
+class LLMSetToolsFrame(_ContextChange):
     """Replaces the tools on offer."""
 
     tools: list[Tool] = field(converter=checked_tools)
@@ -64,7 +77,7 @@ class LLMSetToolsFrame(Frame):
 
 
 @define(slots=False)
-class LLMUpdateSettingsFrame(Frame):
+class LLMUpdateSettingsFrame(_ContextChange):
     """Changes these settings of the context, and keeps the others."""
 
     settings: dict[str, Any] = field(converter=checked_settings)

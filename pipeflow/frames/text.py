@@ -52,8 +52,10 @@ class STTStartedFrame(SystemFrame):
 
 
 @define(slots=False)
-class STTStoppedFrame(Frame):
-    """That utterance's transcript, if it had one, has been pushed."""
+class STTStoppedFrame(SystemFrame):
+    """That is done. If it `had_words`, their frame was pushed first, but may arrive later."""
+
+    had_words: bool = False
 
 
 class LLMTextFrame(TextFrame):

@@ -10,7 +10,7 @@ from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.user import LLMUserAggregator
 from pipeflow.frames import EndFrame, Frame, FrameDirection, LLMContextFrame
-from pipeflow.frames.messages import text_of
+from pipeflow.frames.messages import Message, text_of
 from pipeflow.memory import block
 from pipeflow.memory.sqlite import SQLiteStore
 from pipeflow.memory.store import MemoryStore, Speaker, Turn, checked_caller
@@ -53,6 +53,7 @@ class CallerMemory(FrameProcessor):
         self._context: LLMContext | None = None
         self._known: str | None = None
         self._is_forgotten = False
+        self._begun_before_identity: list[Message] = []
         self._unsaved: deque[Turn] = deque(maxlen=MOST_UNSAVED)
         self._has_news = trio.Event()
         self._saving = trio.Lock()
@@ -74,6 +75,8 @@ class CallerMemory(FrameProcessor):
         self._caller = caller
         if not save_earlier_turns:
             self._unsaved.clear()
+            if self._context and (assistant := LLMAssistantAggregator.serving(self._context, self)):
+                self._begun_before_identity = assistant.responses_under_way
         if self._context is not None:
             # What the caller wants came before their answers to the check.
             await self._recall(self._context, user_messages=3)
@@ -142,6 +145,12 @@ class CallerMemory(FrameProcessor):
         return block.NOTHING_KNOWN if self._is_forgotten else self._known or block.UNAVAILABLE
 
     async def _keep(self, speaker: Speaker, text: str) -> None:
+        # The reply that asked for the check is still playing, and may repeat the secret.
+        if speaker == "agent" and self._begun_before_identity:
+            earlier = self._begun_before_identity
+            self._begun_before_identity = [each for each in earlier if text_of(each) != text]
+            if len(self._begun_before_identity) < len(earlier):
+                return
         if not self._is_forgotten:
             self._unsaved.append(Turn(speaker, text, call=self._call))
             await self._save_soon()

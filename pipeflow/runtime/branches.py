@@ -1,7 +1,7 @@
 """Where a frame splits into a parallel pipeline's branches, and where they join again."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,14 @@ from pipeflow.runtime.work import AsyncCallback
 class Split(Link):
     """Gives each frame to every branch, and lets it out of them once for each time it came in."""
 
-    __slots__ = ("_exits", "_stages", "entrances")
+    __slots__ = ("_exits", "_stages", "entrances", "held_back", "leave_later")
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.entrances: list[Link] = []
         self._stages = stages
+        # A frame that must not leave before the slowest branch is done, and how it then leaves.
+        self.held_back: Frame | None = None
+        self.leave_later: Callable[[], AsyncCallback | None] | None = None
         # How often each frame has left each branch. A branch may swallow a frame, so an entry
         # lasts as long as the frame does.
         self._exits: dict[int, tuple[weakref.ref[Frame], list[int]]] = {}
@@ -26,6 +29,7 @@ class Split(Link):
     def receive(
         self, frame: Frame, direction: FrameDirection, delivery: Delivery
     ) -> AsyncCallback | None:
+        frame = frame.for_branches()
         key = id(frame)
         if key not in self._exits or not any(stage.load for stage in self._stages):
             forget = partial(_forget, self._exits, key)
@@ -66,4 +70,7 @@ class Exit(Link):
             return None
         edge = self._beyond
         neighbour = edge.downstream if direction is DOWNSTREAM else edge.upstream
+        if frame is self._split.held_back:
+            self._split.leave_later = partial(neighbour.receive, frame, direction, delivery)
+            return None
         return neighbour.receive(frame, direction, delivery)

@@ -30,3 +30,8 @@ def unless_cancelled(error: BaseException) -> BaseException:
     if real is None:
         raise error
     return real
+
+
+def check_seconds(name: str, seconds: object) -> None:
+    if not (isinstance(seconds, int | float) and seconds >= 0):
+        raise ValueError(f"{name} must be zero or more seconds, not {seconds!r}")

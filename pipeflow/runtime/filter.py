@@ -26,6 +26,8 @@ def as_predicate(selector: Selector) -> Callable[[Frame], bool]:
             raise TypeError("a predicate on frames must be a plain function, not an async one")
         return selector
     kinds = tuple(selector) if isinstance(selector, tuple | list) else (selector,)
+    if not kinds:
+        raise TypeError("expected frame types or a predicate, got none")
     for kind in kinds:
         if not (isinstance(kind, type) and issubclass(kind, Frame)):
             got = kind.__name__ if isinstance(kind, type) else f"a {type(kind).__name__} value"

@@ -37,8 +37,8 @@ class Inbox:
             self.overtaken.append(item)
         return item
 
-    def interrupt(self, interruption: Item, queued: int) -> list[Delivery]:
-        """Put `interruption` at the head and drop the reply. Returns the kinds that went."""
+    def interrupt(self, interruption: Item, queued: int) -> list[Item]:
+        """Put `interruption` at the head, and take out and return the reply."""
         items = [*self.overtaken, *(self.receive() for _ in range(queued - len(self.overtaken)))]
         self.overtaken.clear()
         ahead: list[Item] = []
@@ -46,7 +46,7 @@ class Inbox:
         dropped = []
         for item in items:
             if item[0].interruptible:
-                dropped.append(item[2])
+                dropped.append(item)
             else:
                 leads = isinstance(item[0], StartFrame | InterruptionFrame)
                 (ahead if leads else survivors).append(item)

@@ -3,12 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pipeflow.frames import ControlFrame, Frame, FrameDirection, SystemFrame
+from pipeflow.frames import (
+    ControlFrame,
+    Frame,
+    FrameDirection,
+    LLMFullResponseEndFrame,
+    SystemFrame,
+)
+from pipeflow.runtime.branches import Split
 from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.wiring import Chain
 
 Branch = Iterable[FrameProcessor | Pipeline] | Pipeline
+_SIGNALS = SystemFrame | ControlFrame
 
 
 class ParallelPipeline(FrameProcessor):
@@ -37,9 +45,19 @@ class ParallelPipeline(FrameProcessor):
         self._lockstep = lockstep
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        stage = self._runtime_stage
+        if not (self._lockstep and stage and self.pipeline) or isinstance(frame, _SIGNALS):
+            return await self.push_frame(frame, direction)
+        split = stage.downstream
+        assert isinstance(split, Split)
+        # A response's end makes a branch flush, so it must not leave ahead of that by another.
+        is_end = isinstance(frame, LLMFullResponseEndFrame)
+        split.held_back, split.leave_later = frame if is_end else None, None
         await self.push_frame(frame, direction)
-        if self._lockstep and self.pipeline and not isinstance(frame, SystemFrame | ControlFrame):
-            await self.pipeline.wait_until_quiet(self._members)
+        await self.pipeline.wait_until_quiet(self._members, until_input=True)
+        leave, split.held_back, split.leave_later = split.leave_later, None, None
+        if leave and (wait := leave()):
+            await wait()
 
 
 def _branch(stages: Any, number: int) -> Chain:

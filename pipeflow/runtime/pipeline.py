@@ -98,12 +98,17 @@ class Pipeline(Chain, EventEmitter):
         """Whether these processors, or all, have no frame to handle and no background work."""
         return not any(stage.busy for stage in self._stages_of(processors))
 
-    async def wait_until_quiet(self, processors: Iterable[FrameProcessor] | None = None) -> None:
-        """Wait until `is_quiet(processors)`, or until the pipeline stops."""
+    async def wait_until_quiet(
+        self, processors: Iterable[FrameProcessor] | None = None, *, until_input: bool = False
+    ) -> None:
+        """Wait until `is_quiet(processors)`, or until the pipeline stops.
+
+        With `until_input`, timers that are waiting for more frames don't count.
+        """
         run, stages = self._run, self._stages_of(processors)
-        while any(stage.busy for stage in stages) and not run.stopping:
+        while any(stage.is_busy(until_input) for stage in stages) and not run.stopping:
             quiet = trio.Event()
-            run.when_quiet(stages, quiet.set)
+            run.when_quiet(stages, quiet.set, until_input)
             try:
                 await quiet.wait()
             finally:

@@ -39,6 +39,8 @@ class FrameProcessor(EventEmitter):
 
     # Set by stages that treat a plain TextFrame as the caller's words.
     takes_text_as_input: ClassVar[bool] = False
+    # Set by TTS. Text that gets to the output around such a stage has not been heard.
+    speaks: ClassVar[bool] = False
 
     name: str = "FrameProcessor"
     pipeline: "Pipeline | None" = None
@@ -140,6 +142,12 @@ class FrameProcessor(EventEmitter):
     def interruption_pending(self) -> bool:
         """Whether there has been an interruption that `process_frame` has yet to deal with."""
         return self._runtime_stage is not None and self._runtime_stage.unseen_interruptions > 0
+
+    def _missed(self, kind: type[Frame]) -> bool:
+        """Whether the latest interruption dropped such a frame on its way here."""
+        stage = self._runtime_stage
+        earlier = stage.run.stages[: stage.position + 1] if stage else []
+        return any(issubclass(dropped, kind) for each in earlier for dropped in each.dropped)
 
     def _defines(self, hook: str) -> bool:
         """Most processors have no `setup` or `cleanup`, and waiting for one costs a task switch."""

@@ -53,7 +53,7 @@ class Run:
         self.drain: Drain | None = None
         self.last_frame: EndFrame | CancelFrame | None = None
         self.failure: BaseException | None = None
-        self.watchers: dict[Callable[[], None], Sequence[Stage]] = {}
+        self.watchers: dict[Callable[[], None], tuple[Sequence[Stage], bool]] = {}
         # The clock is read for each frame only while a drain or an idle timeout needs it.
         self.timed = False
         self.last_progress = self.last_activity = -math.inf
@@ -125,7 +125,10 @@ class Run:
         self.interruptions += 1
         if work:
             work.fresh_at = self.interruptions
+        is_first = not any(stage.unseen_interruptions for stage in self.stages)
         for stage in self.stages:
+            if is_first:  # otherwise a stage has yet to learn what the last one dropped
+                stage.dropped.clear()
             stage.interrupt(frame, work)
         self._announce(frame)
         self.tail.emit(frame)
@@ -195,18 +198,20 @@ class Run:
         if limit.cancelled_caught:
             logger.error("A handler of on_error was stopped after %g s", self.cleanup_timeout)
 
-    def when_quiet(self, stages: Sequence[Stage], callback: Callable[[], None]) -> None:
+    def when_quiet(
+        self, stages: Sequence[Stage], callback: Callable[[], None], until_input: bool = False
+    ) -> None:
         """Call `callback` once: when none of `stages` is busy, or the pipeline stops."""
         for stage in stages:
-            if (stage.load or stage.holds) and stage.busy:
-                self.watchers[callback] = stages
+            if (stage.load or stage.holds) and stage.is_busy(until_input):
+                self.watchers[callback] = (stages, until_input)
                 return
         callback()
 
     def check_watchers(self) -> None:
-        for callback, stages in tuple(self.watchers.items()):
+        for callback, (stages, until_input) in tuple(self.watchers.items()):
             if self.watchers.pop(callback, None) is not None:
-                self.when_quiet(stages, callback)
+                self.when_quiet(stages, callback, until_input)
 
     def note_handled(self, delivery: Delivery) -> None:
         if delivery is not Delivery.AMBIENT:

@@ -29,7 +29,7 @@ class Stage(Link):
     __slots__ = (
         *("_ambient", "_begun", "_inbox", "_main", "_ordered_in_hand", "_others", "_parked"),
         *("_queued", "_room", "_second", "_selective", "_system", "_waiting_on", "_wanted"),
-        *("ending", "holds", "load", "position"),
+        *("dropped", "ending", "expectant", "holds", "load", "position"),
     )
 
     processor: "FrameProcessor"
@@ -39,6 +39,8 @@ class Stage(Link):
         self.run = run
         self.position = position
         self.ending = False
+        # The types of frame that the latest interruption dropped here.
+        self.dropped: set[type] = set()
         self.unseen_interruptions = 0
         self._selective = processor.handles != (Frame,) or bool(processor.ignores)
         self._wanted: dict[type[Frame], bool] = {}
@@ -48,8 +50,8 @@ class Stage(Link):
         self._queued = 1
         # Frames queued or in hand; how many of those are not ordered; how many are input audio.
         self.load, self._system, self._ambient = 1, 1, 0
-        # Background work that counts as busy.
-        self.holds = 0
+        # Background work that counts as busy, and how much of that only waits for more input.
+        self.holds = self.expectant = 0
         self._main = Work(run)
         self._others: dict[Work, None] = {}
         self._parked: Task | None = None
@@ -64,7 +66,11 @@ class Stage(Link):
 
     @property
     def busy(self) -> bool:
-        return self.load > self._ambient or self.holds > 0
+        return self.is_busy(False)
+
+    def is_busy(self, until_input: bool) -> bool:
+        """With `until_input`, a stage that can do no more before its next frame is not busy."""
+        return self.load > self._ambient or self.holds > (self.expectant if until_input else 0)
 
     @property
     def activity(self) -> str:
@@ -127,7 +133,9 @@ class Stage(Link):
             self._room = None
 
     def interrupt(self, frame: InterruptionFrame, interrupter: Work | None) -> None:
-        dropped = self._inbox.interrupt((frame, DOWNSTREAM, SYSTEM), self._queued)
+        items = self._inbox.interrupt((frame, DOWNSTREAM, SYSTEM), self._queued)
+        dropped = [delivery for _, _, delivery in items]
+        self.dropped.update(type(item[0]) for item in items)
         self._queued += 1 - len(dropped)
         self.load += 1 - len(dropped)
         self._system += 1 - len(dropped) + dropped.count(ORDERED)
@@ -136,6 +144,7 @@ class Stage(Link):
         for work in (self._main, *self._others):
             if work.on_reply and work is not interrupter:
                 work.dropped = True
+                self.dropped.add(type(work.frame))
                 work.scope.cancel()
         if self._ordered_in_hand and not self._main.dropped:
             self._start_second_task()
@@ -250,7 +259,7 @@ class Stage(Link):
                     self._release_producers()
                 if run.timed:
                     run.note_handled(delivery)
-                if run.watchers and not self.busy:
+                if run.watchers and not self.is_busy(True):
                     run.check_watchers()
 
     async def _pass_on(self, frame: Frame, direction: FrameDirection, delivery: Delivery) -> None:
@@ -299,7 +308,7 @@ class Stage(Link):
         self.holds -= 1
         if self.run.timed:
             self.run.note_handled(SYSTEM)
-        if self.run.watchers and not self.busy:
+        if self.run.watchers and not self.is_busy(True):
             self.run.check_watchers()
 
     async def _attempt(self, where: str, job: AsyncCallback) -> None:

@@ -19,6 +19,7 @@ class Timer:
 
     An `interruptible` timer is part of the bot's reply: an interruption unsets it, and cancels
     its callback. A `daemon` timer does not count as busy, so ending doesn't wait for it.
+    One that `awaits_input` does, but never keeps the next frame out of a lock-step branch.
     """
 
     def __init__(
@@ -28,11 +29,13 @@ class Timer:
         *,
         interruptible: bool = False,
         daemon: bool = False,
+        awaits_input: bool = False,
     ) -> None:
         self._processor = processor
         self._callback = callback
         self._interruptible = interruptible
         self._daemon = daemon
+        self._awaits_input = awaits_input and not daemon
         self._due: float | None = None
         self._settings = 0
         # One task serves however many settings follow each other, as they do in streamed text.
@@ -49,6 +52,7 @@ class Timer:
         if self._sleeper is None or self._sleeper.dropped:
             sleeper = self._sleeper = Work(stage.run)
             sleeper.on_reply = self._interruptible
+            stage.expectant += self._awaits_input
             stage.spawn(sleeper, partial(self._sleep, stage, sleeper), busy=not self._daemon)
 
     def cancel(self) -> None:
@@ -59,14 +63,17 @@ class Timer:
             self._nap = None
 
     async def _sleep(self, stage: Stage, sleeper: Work) -> None:
-        while self._due is not None and not sleeper.dropped:
-            setting = self._settings
-            with trio.CancelScope(deadline=self._due) as self._nap:
-                await trio.sleep_forever()
-            if setting == self._settings and not sleeper.dropped:
-                self._due = None
-                call = Call(partial(self._fire, setting), self._interruptible)
-                stage.receive(call, DOWNSTREAM, Delivery.ORDERED)
+        try:
+            while self._due is not None and not sleeper.dropped:
+                setting = self._settings
+                with trio.CancelScope(deadline=self._due) as self._nap:
+                    await trio.sleep_forever()
+                if setting == self._settings and not sleeper.dropped:
+                    self._due = None
+                    call = Call(partial(self._fire, setting), self._interruptible)
+                    stage.receive(call, DOWNSTREAM, Delivery.ORDERED)
+        finally:
+            stage.expectant -= self._awaits_input
         if self._sleeper is sleeper:
             self._sleeper = None
 

@@ -7,6 +7,7 @@ import trio
 
 from pipeflow.frames import CancelFrame, EndFrame, ErrorFrame, Frame
 from pipeflow.runtime.events import EventEmitter
+from pipeflow.runtime.observer import checked_observers
 from pipeflow.runtime.pipeline import Pipeline, Stages, open_pipeline
 
 
@@ -32,6 +33,10 @@ class PipelineWorker(EventEmitter):
     ) -> None:
         self.pipeline = pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline)
         self.name = name
+        if idle_timeout_secs is not None and not idle_timeout_secs > 0:
+            raise ValueError(f"idle_timeout_secs must be above zero, not {idle_timeout_secs}")
+        if "observers" in options:
+            options["observers"] = checked_observers(options["observers"])
         self._idle_timeout = idle_timeout_secs
         self._cancel_when_idle = cancel_on_idle_timeout
         self._finish_timeout = finish_timeout

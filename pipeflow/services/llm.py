@@ -122,7 +122,7 @@ class LLMService(Service):
             if isinstance(frame, LLMRunFrame) and direction is FrameDirection.DOWNSTREAM:
                 self._context, self._rounds = own, 0
                 return await self._reply()
-            if isinstance(frame, _CHANGES) and not frame.applied:
+            if isinstance(frame, _CHANGES) and own.lacks(frame):
                 frame = own.apply(frame)
                 if getattr(frame, "run_llm", False):
                     # Not in this handler, which an interruption would spare.

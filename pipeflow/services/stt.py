@@ -171,10 +171,12 @@ class SegmentedSTTService(BaseSTTService):
         while self._utterances:
             audio = self._utterances[0]
             seconds = len(audio) / 2 / self.sample_rate
-            transcript = self._transcript_of(audio)
+            transcript, self._had_words = self._transcript_of(audio), False
             await self._consume(transcript, self.push_transcript, audio_seconds=seconds)
-            await self.push_frame(STTStoppedFrame())
+            await self.push_frame(STTStoppedFrame(self._had_words))
             self._utterances.popleft()
 
     async def _transcript_of(self, utterance: bytes) -> AsyncGenerator[str, None]:
-        yield await self.transcribe(utterance)
+        text = await self.transcribe(utterance)
+        self._had_words = bool(text.strip())
+        yield text

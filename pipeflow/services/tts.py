@@ -44,6 +44,7 @@ class TTSService(Service):
 
     operation = "synthesize"
     handles = (TextFrame, TTSSpeakFrame, LLMFullResponseStartFrame, LLMFullResponseEndFrame)
+    speaks = True
     ignores = (UserTextFrame, TTSTextFrame)
 
     def __init__(self, *, sample_rate: int = 24_000, **options: Any) -> None:

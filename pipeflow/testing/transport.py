@@ -64,7 +64,9 @@ class SimulatedOutput(BaseOutputTransport):
             self.end_reply()
             if self._audio and not frame.interrupted:  # the next reply follows at once
                 self._note_reply()
-        elif isinstance(frame, TextFrame) and not isinstance(frame, UserTextFrame | TTSTextFrame):
+        elif isinstance(frame, TextFrame) and not (
+            frame.interruptible or isinstance(frame, UserTextFrame | TTSTextFrame)
+        ):
             self._text.append(frame.text)
             self._note_reply()
         await super().push_frame(frame, direction)

@@ -16,7 +16,6 @@ from pipeflow.frames import (
     FrameDirection,
     HeardFrame,
     InterruptionFrame,
-    LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
     OutputAudioRawFrame,
     ReplyEndFrame,
@@ -95,6 +94,8 @@ class BaseOutputTransport(ReplyOutput):
             self.cut_off()
             self._keep_playing()
             return await self._report([])
+        if isinstance(frame, StartFrame) and self.pipeline:
+            playback.hears_unspoken_text = not any(each.speaks for each in self.pipeline.processors)
         if direction is UPSTREAM or isinstance(frame, SystemFrame | ErrorFrame | StartFrame):
             return await self.push_frame(frame, direction)
         if isinstance(frame, OutputAudioRawFrame):
@@ -173,7 +174,8 @@ class BaseOutputTransport(ReplyOutput):
     def _post(self, released: list[Frame]) -> None:
         for frame in released:
             self._outbox.append((frame, DOWNSTREAM))
-            if isinstance(frame, _REPORTED) and not isinstance(frame, UserTextFrame):
+            is_heard = not (frame.interruptible or isinstance(frame, UserTextFrame))
+            if is_heard and isinstance(frame, _REPORTED):
                 self._outbox.append((HeardFrame(frame), UPSTREAM))
                 for listener in self.listeners:
                     listener(frame)
@@ -190,7 +192,5 @@ class BaseOutputTransport(ReplyOutput):
             await self.push_frame(*self._outbox.popleft())
 
 
-_ENDS_AUDIO = (
-    TTSTextFrame | TTSSentenceEndFrame | TTSStoppedFrame | LLMFullResponseEndFrame | EndFrame
-)
+_ENDS_AUDIO = TTSTextFrame | TTSSentenceEndFrame | TTSStoppedFrame | EndFrame
 _REPORTED = TextFrame | LLMFullResponseStartFrame | ReplyEndFrame

@@ -50,6 +50,9 @@ class Playback:
         self.unwritten = bytearray()
         self.plays_until = -math.inf
         self.in_reply = False
+        self.hears_unspoken_text = True
+        self._in_speech = False
+        self._plain_text: str | None = None
         self._queued = self._written = 0  # bytes
         self._stretches: deque[_Stretch] = deque()
         self._cues: deque[tuple[float, Frame] | SpokenSentence] = deque()
@@ -73,11 +76,16 @@ class Playback:
         return self._end - self.position(now)
 
     def add_audio(self, audio: bytes) -> None:
+        if audio:
+            self._adopt_plain_text()
         self.unwritten += audio
         self._queued += len(audio)
 
     def add(self, frame: Frame) -> None:
+        if isinstance(frame, TextFrame) and not isinstance(frame, UserTextFrame):
+            self._plain_text = frame.text if type(frame) is TextFrame else None
         if isinstance(frame, TTSWordTimingFrame):
+            self._adopt_plain_text()
             if self._sentence:
                 self._sentence.add_timing(frame.word, frame.end)
         elif isinstance(frame, TTSSentenceEndFrame):
@@ -85,10 +93,20 @@ class Playback:
         elif isinstance(frame, TTSTextFrame):
             self._begin_sentence(frame.text)
         else:
-            if isinstance(frame, TTSStartedFrame | _CLOSES_REPLY | EndFrame):
+            if isinstance(frame, TTSStartedFrame | TTSStoppedFrame):
+                self._in_speech = isinstance(frame, TTSStartedFrame)
+            # A response's end can come early, by way of another branch, and then ends no sentence.
+            ends_early = self._in_speech and isinstance(frame, LLMFullResponseEndFrame)
+            if isinstance(frame, TTSStartedFrame | _CLOSES_REPLY | EndFrame) and not ends_early:
                 self.end_sentence()
                 self._unclaimed_from = self._end if isinstance(frame, TTSStartedFrame) else None
             self._cues.append((self._end, frame))
+
+    def _adopt_plain_text(self) -> None:
+        """Speech with no sentence has had it swapped for plain text, as a redactor does."""
+        text, self._plain_text = self._plain_text, None
+        if text and self._in_speech and not (self._sentence or self.hears_unspoken_text):
+            self._begin_sentence(text)
 
     def _begin_sentence(self, text: str) -> None:
         self.end_sentence()
@@ -160,7 +178,7 @@ class Playback:
         self.unwritten.clear()
         self._stretches.clear()
         self._queued = self._written = 0
-        self._unclaimed_from = None
+        self._unclaimed_from, self._in_speech = None, False
         self.plays_until = min(self.plays_until, now)
         return [frame for frame in released + self.release(now) if not frame.interruptible]
 
@@ -179,11 +197,16 @@ class Playback:
             return self._close_reply()
         if isinstance(frame, _CLOSES_REPLY):
             return [_heard(frame), *self._close_reply()]
-        # Text that no TTS spoke reaches the caller as text, if at all, so it counts as heard.
+        is_text = isinstance(frame, TextFrame | TTSSpeakFrame) and not isinstance(
+            frame, UserTextFrame
+        )
+        if is_text and not (self.hears_unspoken_text or isinstance(frame, TTSTextFrame)):
+            return [_copied(frame, interruptible=True)]
+        # With no TTS, text reaches the caller as text, if at all, so it counts as heard.
         if isinstance(frame, TTSSpeakFrame):
             said = TextFrame(" " + frame.text if self.in_reply else frame.text)
             return self._passing(said) + ([] if self._awaits_closing_frame else self._close_reply())
-        if isinstance(frame, TextFrame) and not isinstance(frame, UserTextFrame):
+        if is_text:
             self.in_reply = True
             return [_heard(frame)]
         return [frame]
@@ -191,6 +214,10 @@ class Playback:
 
 def _heard(frame: F) -> F:
     """A copy that survives interruptions, since what was heard can't be taken back."""
+    return _copied(frame, interruptible=False)
+
+
+def _copied(frame: F, *, interruptible: bool) -> F:
     frame = copy.copy(frame)
-    frame.interruptible = False
+    frame.interruptible = interruptible
     return frame

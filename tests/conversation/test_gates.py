@@ -8,9 +8,13 @@ from pipeflow import (
     FrameDirection,
     GatedAggregator,
     GatedLLMContextAggregator,
+    InputTextRawFrame,
     InterruptionFrame,
     LLMContext,
+    LLMContextAggregatorPair,
     LLMContextFrame,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
     LLMTextFrame,
     PipelineError,
     TextFrame,
@@ -20,7 +24,7 @@ from pipeflow import (
     UserStoppedSpeakingFrame,
     open_pipeline,
 )
-from pipeflow.testing import At, Pause, ScriptedTTS, assert_frames, run_frames
+from pipeflow.testing import At, Pause, ScriptedLLM, ScriptedTTS, assert_frames, run_frames
 
 OPEN, SHUT = Note("open"), Note("shut")
 
@@ -158,3 +162,29 @@ def test_bad_settings_are_refused():
         gate(timeout=0)
     with pytest.raises(TypeError, match="BaseNotifier"):
         GatedLLMContextAggregator(notifier=BaseNotifier)
+
+
+async def test_a_gate_that_opens_on_a_responses_end_keeps_it_in_order():
+    start, end = LLMFullResponseStartFrame, LLMFullResponseEndFrame
+    frames = [start(), LLMTextFrame("Hi"), Pause(1), end()]
+    run = await run_frames(GatedAggregator(end, start, True), frames)
+    assert_frames(run.downstream, [At(1, start), LLMTextFrame, end])
+
+
+async def test_an_early_approval_dies_with_a_request_that_never_reached_the_gate():
+    notifier = BaseNotifier()
+    await notifier.notify()
+    stages = [Probe({LLMContextFrame: 2}), GatedLLMContextAggregator(notifier=notifier)]
+    ask = LLMContextFrame(LLMContext())
+    run = await run_frames(stages, [ask, Pause(1), InterruptionFrame(), ask, Pause(5)])
+    assert run.downstream == [InterruptionFrame()]
+
+
+@pytest.mark.parametrize(("words", "replies"), [("", 1), ("And more", 0)])
+async def test_an_approval_outlasts_a_cough_but_not_more_words(words, replies):
+    user, assistant = pair = LLMContextAggregatorPair()
+    gated = GatedLLMContextAggregator(notifier=BaseNotifier(), start_open=True)
+    sound = [UserStartedSpeakingFrame(), TranscriptionFrame(words), UserStoppedSpeakingFrame()]
+    stages = [user, gated, ScriptedLLM(["Done."] * 2, delay=2), assistant]
+    await run_frames(stages, [InputTextRawFrame("Pay"), Pause(1), *sound])
+    assert [each["role"] for each in pair.context.messages].count("assistant") == replies

@@ -208,3 +208,11 @@ async def test_text_and_the_next_image_become_one_frame_and_nothing_is_lost():
     run = await run_frames(VisionImageFrameAggregator(), frames)
     paired = VisionImageFrame("What is it?", b"png", (1, 1), "PNG")
     assert run.downstream == [image, TextFrame("Hm"), Note(), paired, TextFrame("Well?")]
+
+
+async def test_sentences_gathered_after_the_output_end_with_their_reply():
+    user, assistant = pair = LLMContextAggregatorPair()
+    llm = ScriptedLLM(["One two three.", "Yes."])
+    stages = [user, llm, ScriptedTTS(), Speaker(), SentenceAggregator(), assistant]
+    await run_frames(stages, [InputTextRawFrame("a"), Pause(0.95), InputTextRawFrame("b")])
+    assert [text for _, text in said(pair.context.messages)] == ["a", "One two", "b", "Yes."]

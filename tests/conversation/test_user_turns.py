@@ -18,6 +18,8 @@ from pipeflow import (
     LLMRunFrame,
     LLMUserAggregator,
     LLMUserAggregatorParams,
+    STTStartedFrame,
+    STTStoppedFrame,
     TextFrame,
     TranscriptionFrame,
     TTSSpeakFrame,
@@ -160,3 +162,11 @@ async def test_a_request_that_a_cough_dropped_is_made_again_though_a_filler_was_
     user, assistant = pair = LLMContextAggregatorPair()
     await run_frames([user, Probe({LLMContextFrame: 2}), ScriptedLLM(["Nine."]), assistant], frames)
     assert [text for _, text in said(pair.context.messages)] == ["Hours?", "Hmm.", "Nine."]
+
+
+async def test_the_end_of_transcription_may_overtake_its_words():
+    first = [STTStartedFrame(), Final("Hello"), STTStoppedFrame(had_words=True)]
+    stt = [STTStartedFrame(), STOP, Pause(3), Final("world"), STTStoppedFrame(had_words=True)]
+    slow = Probe({TranscriptionFrame: 2})
+    messages, llm = await converse([START, *first, *stt], before=[slow])
+    assert (messages, len(llm.requests)) == (answered("Hello world"), 1)

@@ -14,17 +14,28 @@ from pipeflow import (
     InputTextRawFrame,
     InterruptionFrame,
     LLMContextAggregatorPair,
+    LLMContextFrame,
+    LLMFullResponseAggregator,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
+    LLMMessagesAppendFrame,
     LLMTextFrame,
     ParallelPipeline,
     Pipeline,
     PipelineError,
     StatelessTextTransformer,
+    STTStartedFrame,
+    STTStoppedFrame,
     TextFrame,
+    TranscriptionFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
     open_pipeline,
 )
 from pipeflow.runtime.inbox import CAPACITY
 from pipeflow.testing import At, Pause, ScriptedLLM, ScriptedTTS, assert_frames, run_frames
 
+END = LLMFullResponseEndFrame
 both_modes = pytest.mark.parametrize("lockstep", [True, False])
 
 
@@ -172,3 +183,50 @@ async def test_a_filter_keeps_by_type_or_predicate_and_lets_signals_by(keep):
 def test_a_filter_that_could_select_nothing_sensible_is_refused(keep):
     with pytest.raises(TypeError, match="predicate"):
         FrameFilter(keep)
+
+
+@both_modes
+@pytest.mark.parametrize("other", [Probe, LLMFullResponseAggregator, lambda: FrameFilter(END)])
+async def test_only_spoken_text_is_stored_whatever_the_other_branch_lets_by(other, lockstep):
+    user, assistant = pair = LLMContextAggregatorPair()
+    speaking = ParallelPipeline([ScriptedTTS(delay=0.2)], [other()], lockstep=lockstep)
+    stages = [user, ScriptedLLM(["One two. Three four"]), speaking, Speaker(), assistant]
+    await run_frames(stages, [InputTextRawFrame("Go")])
+    assert " ".join(text for _, text in said(pair.context.messages)) == "Go One two. Three four"
+
+
+async def test_in_lock_step_a_responses_end_follows_what_it_flushed():
+    parallel = ParallelPipeline(
+        [LLMFullResponseAggregator(), Probe({TextFrame: 1})], [FrameFilter(END)]
+    )
+    run = await run_frames(parallel, [LLMFullResponseStartFrame(), LLMTextFrame("a"), END()])
+    assert_frames(run.downstream, [LLMFullResponseStartFrame, TextFrame("a"), At(1, END)])
+
+
+@pytest.mark.parametrize("before", [FrameProcessor, lambda: FrameFilter(TextFrame)])
+async def test_a_turn_in_a_lock_step_branch_ends_on_time(before):
+    spoken = [UserStartedSpeakingFrame(), STTStartedFrame(), UserStoppedSpeakingFrame(), Pause(2)]
+    frames = [*spoken, TranscriptionFrame("a"), TranscriptionFrame("b"), STTStoppedFrame(True)]
+    user, _ = LLMContextAggregatorPair()
+    run = await run_frames([before(), ParallelPipeline([user], [Probe()])], frames)
+    assert run.downstream.times_of(LLMContextFrame)[-1] < 2.5
+    assert said(user.context.messages) == [("user", "a b")]
+
+
+async def test_two_user_aggregators_do_not_interrupt_each_other():
+    users = [LLMContextAggregatorPair().user for _ in range(2)]
+    parallel = ParallelPipeline(
+        [users[0], Probe({LLMContextFrame: 1})], [Probe({TextFrame: 0.5}), users[1]]
+    )
+    run = await run_frames(parallel, [InputTextRawFrame("Hi"), Pause(5)] * 2)
+    assert (len(run.downstream.of(LLMContextFrame)), run.downstream.count(InterruptionFrame())) == (
+        4,
+        2,
+    )
+
+
+async def test_a_change_that_gets_around_its_aggregator_is_still_applied_once():
+    user, assistant = pair = LLMContextAggregatorPair()
+    note = LLMMessagesAppendFrame([{"role": "system", "content": "Hurry."}])
+    await run_frames([ParallelPipeline([user], [Probe()]), assistant], [note, note])
+    assert said(pair.context.messages) == [("system", "Hurry.")] * 2

@@ -1,0 +1,19 @@
+from stages import make_agent
+
+from pipeflow import Pipeline
+from pipeflow.memory import CallerMemory, SQLiteStore
+from pipeflow.testing import ScriptedLLM, ToolCall, simulate_call
+
+
+async def test_a_reply_that_began_before_the_identity_is_dropped_with_the_earlier_turns(tmp_path):
+    async with SQLiteStore(tmp_path / "memory.sqlite3") as store:
+        memory = CallerMemory(store)
+
+        async def check():
+            await memory.identify("account", save_earlier_turns=False)
+
+        llm = ScriptedLLM([["Checking 4321 now.", ToolCall("check")], "Welcome."])
+        llm.register_function("check", check)
+        call = await simulate_call(make_agent(Pipeline([memory, llm])), ["My PIN is 4321"])
+        assert call.heard == ["Checking 4321 now.", "Welcome."]
+        assert [turn.text for turn in await store.recall("account", "4321")] == ["Welcome."]
