@@ -182,7 +182,8 @@ async def open_pipeline(
                     await run.set_up.wait()
                 pipeline._start()
                 yield pipeline
-                run.control(EndFrame(), DOWNSTREAM, run.head)
+                if not run.stopping:
+                    run.control(EndFrame(), DOWNSTREAM, run.head)
             except BaseException as error:
                 run.fail(unless_cancelled(error))
     finally:

@@ -221,8 +221,9 @@ class Run:
 
     def _carried(self, frame: Carried) -> Carried:
         """A marked copy, so that the pusher's own frame can be used again."""
-        frame = copy.copy(frame)
-        frame.carrier = self._token
+        if frame.carrier is not self._token:
+            frame = copy.copy(frame)
+            frame.carrier = self._token
         return frame
 
     def _announce(self, frame: Frame) -> None:

@@ -151,7 +151,7 @@ class Stage(Link):
         self.wake()
 
     def stop(self) -> None:
-        if self._parked is None:
+        if self._main.frame is not None or self in self.run.setting_up:
             self._main.scope.cancel()
         for work in self._others:
             work.scope.cancel()
