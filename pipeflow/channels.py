@@ -192,9 +192,13 @@ class Collect(Combinator[T]):
             self._opener = []
             await self.release()
         elif self.is_open:
-            self.items.append(item)
+            self.add(item)
             if len(self.items) >= self._limit:
                 await self.release()
+
+    def add(self, item: T) -> None:
+        """Put an item in the group at once, for callers that can't await."""
+        self.items.append(item)
 
     async def release(self) -> None:
         group, self.items = self.items, []
@@ -259,9 +263,14 @@ class Gate(_Backlog[T, T]):
         self.held.append(item)
         await self._send_held(lambda: self.is_open)
 
+    def unlatch(self, *first: T) -> None:
+        """Open without waiting. What is held follows `first`, at the next `open` or `send`."""
+        self.held.extendleft(reversed(first))
+        self.is_open = True
+
     async def open(self) -> None:
         """Send what is held, and let later items through."""
-        self.is_open = True
+        self.unlatch()
         await self._send_held(lambda: self.is_open)
 
     def shut(self) -> None:

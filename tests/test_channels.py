@@ -139,3 +139,13 @@ async def test_items_that_are_no_longer_frames_keep_the_fate_of_their_source(kin
     frames = [kind("a"), kind("b"), Pause(1), InterruptionFrame()]
     run = await run_frames(ChannelProcessor(join, handles=(TextFrame,)), frames)
     assert run.downstream.texts == left
+
+
+async def test_an_unlatched_gate_sends_its_first_items_ahead_of_those_it_held():
+    sender, receiver = trio.open_memory_channel(9)
+    async with Gate(sender) as gate:
+        await gate.send(3)
+        gate.unlatch(1, 2)
+        assert receiver.statistics().current_buffer_used == 0
+        await gate.send(4)
+        assert [receiver.receive_nowait() for _ in range(4)] == [1, 2, 3, 4]

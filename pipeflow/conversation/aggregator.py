@@ -91,7 +91,7 @@ class LLMContextAggregator(FrameProcessor):
     # The callbacks in the params are documented with these two names and `_context`.
 
     def _accumulate_text(self, text: str) -> None:
-        self._turn.items.append(text)
+        self._turn.add(text)
 
     @property
     def _accumulated_text(self) -> str:

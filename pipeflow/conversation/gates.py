@@ -84,10 +84,11 @@ class GatedAggregator(_TimedGate):
             self.channel.reset(keep=self._survives)
         was_holding = bool(gate.held)
         if opens and not (is_signal or isinstance(frame, _CLOSING)):
-            gate.held.appendleft(frame)
+            gate.unlatch(frame)
         else:
             await super().process_frame(frame, direction)
-        gate.is_open |= opens
+            if opens:
+                gate.unlatch()
         if gate.is_open and gate.held:
             if is_signal:  # waiting for room in this handler would hold up other signals
                 return self._release_soon.set(0)

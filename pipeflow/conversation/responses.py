@@ -8,19 +8,14 @@ import trio
 from trio.abc import SendChannel
 
 from pipeflow.channels import Collect, FanOut, Filter, Map, Route, Sink
-from pipeflow.conversation.turns import Turn
+from pipeflow.conversation.turns import SIGNALS, Turn
 from pipeflow.frames import (
     Frame,
-    InterimTranscriptionFrame,
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
     ReplyEndFrame,
-    STTStartedFrame,
-    STTStoppedFrame,
     TextFrame,
     TranscriptionFrame,
-    UserStartedSpeakingFrame,
-    UserStoppedSpeakingFrame,
     UserTextFrame,
 )
 from pipeflow.runtime.adapter import ChannelProcessor
@@ -86,9 +81,7 @@ class UserResponseAggregator(ChannelProcessor):
         check_seconds("transcript_timeout", transcript_timeout)
         self._turn = Turn(0, transcript_timeout)
         self._timer = Timer(self, self._end_turn, awaits_input=True)
-        signals = (UserStartedSpeakingFrame, UserStoppedSpeakingFrame)
-        stt = (STTStartedFrame, STTStoppedFrame, TranscriptionFrame, InterimTranscriptionFrame)
-        super().__init__(compose, handles=(*signals, *stt), name=name)
+        super().__init__(compose, handles=(*SIGNALS, TranscriptionFrame), name=name)
 
     async def _follow_turn(self, frame: Frame) -> None:
         now = trio.current_time()

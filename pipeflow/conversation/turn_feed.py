@@ -14,20 +14,15 @@ import trio
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.exchanges import Exchanges, News
 from pipeflow.conversation.hearing import Hearing, ReplyOutput
-from pipeflow.conversation.turns import Turn
+from pipeflow.conversation.turns import SIGNALS, Turn
 from pipeflow.conversation.user import LLMUserAggregator, LLMUserAggregatorParams
 from pipeflow.frames import (
     CancelFrame,
     Frame,
     FrameDirection,
-    InterimTranscriptionFrame,
     LLMTextFrame,
-    STTStartedFrame,
-    STTStoppedFrame,
     TextFrame,
     TTSTextFrame,
-    UserStartedSpeakingFrame,
-    UserStoppedSpeakingFrame,
     UserTextFrame,
 )
 from pipeflow.runtime.courier import Courier
@@ -37,10 +32,7 @@ from pipeflow.runtime.processor import FrameProcessor, FrameTypes
 P = TypeVar("P", bound=FrameProcessor)
 
 DOWNSTREAM = FrameDirection.DOWNSTREAM
-_FROM_CALLER = (
-    *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, STTStartedFrame, STTStoppedFrame),
-    *(InterimTranscriptionFrame, UserTextFrame),
-)
+_FROM_CALLER = (*SIGNALS, UserTextFrame)
 
 
 class TurnFeed:

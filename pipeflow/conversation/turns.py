@@ -22,6 +22,15 @@ from pipeflow.frames import (
     UserStoppedSpeakingFrame,
 )
 
+# The frames that `Turn.note_signal` follows.
+SIGNALS = (
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+    STTStartedFrame,
+    STTStoppedFrame,
+    InterimTranscriptionFrame,
+)
+
 TRANSCRIPTION_LIMIT = 60.0
 DELIVERY_LIMIT = 5.0
 # Words that come unannounced this soon after a spoken turn are the rest of that turn.

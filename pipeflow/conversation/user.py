@@ -8,23 +8,21 @@ import trio
 from attrs import define, field
 from attrs.validators import ge
 
+from pipeflow.channels import Gate, Sink
 from pipeflow.conversation.aggregator import AggregatorParams, LLMContextAggregator
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import LLMContext
-from pipeflow.conversation.turns import Turn
+from pipeflow.conversation.turns import SIGNALS, Turn
 from pipeflow.frames import (
     CancelFrame,
     EndFrame,
     Frame,
     FrameDirection,
     InputTextRawFrame,
-    InterimTranscriptionFrame,
     InterruptionFrame,
     LLMContextFrame,
     LLMResumeFrame,
     LLMTextFrame,
-    STTStartedFrame,
-    STTStoppedFrame,
     TextFrame,
     TTSTextFrame,
     UserStartedSpeakingFrame,
@@ -52,11 +50,7 @@ class LLMUserAggregatorParams(AggregatorParams):
 class LLMUserAggregator(LLMContextAggregator):
     """Interrupts the bot when a turn begins; stores the turn and asks for a reply when it ends."""
 
-    handles = (
-        *LLMContextAggregator.handles,
-        *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, STTStartedFrame, STTStoppedFrame),
-        *(TextFrame, InterimTranscriptionFrame, LLMContextFrame),
-    )
+    handles = (*LLMContextAggregator.handles, *SIGNALS, TextFrame, LLMContextFrame)
     takes_text_as_input = True
     params_type = LLMUserAggregatorParams
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {"on_user_message": ("text",)}
@@ -76,7 +70,7 @@ class LLMUserAggregator(LLMContextAggregator):
         self._was_sent = False
         self._interrupted_for: tuple[Frame, set[int]] | None = None
         self._had_words = self._has_whole_phrases = False
-        self._typed_over_speech: list[TextFrame] = []
+        self._typed_over_speech: Gate[TextFrame] = Gate(Sink(self._take_text))
         self._last_message: Message | None = None
         self._replies_when_asked: int | None = None
 
@@ -130,7 +124,7 @@ class LLMUserAggregator(LLMContextAggregator):
         was_open = self._state.is_open
         if isinstance(frame, InputTextRawFrame):
             if self._state.awaits_transcript:
-                return self._typed_over_speech.append(frame)
+                return await self._typed_over_speech.send(frame)
             self._state.got_typed_text()
         else:
             self._state.got_words(self._now())
@@ -149,8 +143,8 @@ class LLMUserAggregator(LLMContextAggregator):
 
     async def _take_typed_over_speech(self, *, at_once: bool = False) -> None:
         """Typed text arrives at once, so it waits for the words that were spoken before it."""
-        while self._typed_over_speech and (at_once or not self._state.awaits_transcript):
-            await self._take_text(self._typed_over_speech.pop(0))
+        if at_once or not self._state.awaits_transcript:
+            await self._typed_over_speech.flush()
 
     def _schedule_end(self) -> None:
         if (due := self._state.due) is None:

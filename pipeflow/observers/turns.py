@@ -6,8 +6,8 @@ from typing import ClassVar
 from pipeflow.conversation.exchanges import News, TurnEnded, TurnStarted
 from pipeflow.conversation.transcript import TurnAwareTranscriptProcessor
 from pipeflow.conversation.turn_feed import TurnFeed
-from pipeflow.frames import CancelFrame, EndFrame, ErrorFrame, StartFrame
-from pipeflow.runtime.events import EventEmitter
+from pipeflow.frames import CancelFrame, EndFrame, StartFrame
+from pipeflow.runtime.events import EventEmitter, handler_trouble
 from pipeflow.runtime.observer import CallObserver, FramePushed
 
 
@@ -45,5 +45,4 @@ class TurnTrackingObserver(CallObserver, EventEmitter):
 
     async def _handler_failed(self, event: str, error: Exception) -> None:
         assert self.pipeline is not None
-        problem = f"a handler of {event} raised {type(error).__name__}"
-        self.pipeline._run.report(ErrorFrame(problem, exception=error, stage=type(self).__name__))
+        self.pipeline._run.report(handler_trouble(event, error, type(self).__name__))

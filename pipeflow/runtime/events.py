@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
+from pipeflow.frames import ErrorFrame
 from pipeflow.runtime.errors import logger
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -12,6 +13,11 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 async def call_sync_or_async(function: Callable[..., Any], *args: Any) -> Any:
     result = function(*args)
     return await result if inspect.isawaitable(result) else result
+
+
+def handler_trouble(event: str, error: Exception, stage: str = "") -> ErrorFrame:
+    problem = f"a handler of {event} raised {type(error).__name__}"
+    return ErrorFrame(problem, exception=error, stage=stage)
 
 
 class EventEmitter:

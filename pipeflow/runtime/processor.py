@@ -18,7 +18,7 @@ from pipeflow.frames import (
     StartFrame,
 )
 from pipeflow.runtime.errors import not_a
-from pipeflow.runtime.events import EventEmitter
+from pipeflow.runtime.events import EventEmitter, handler_trouble
 from pipeflow.runtime.stage import Stage
 from pipeflow.runtime.work import Work
 
@@ -161,4 +161,4 @@ class FrameProcessor(EventEmitter):
     async def _handler_failed(self, event: str, error: Exception) -> None:
         if self._runtime_stage is None:
             await super()._handler_failed(event, error)
-        await self.push_error(f"a handler of {event} raised {type(error).__name__}", error)
+        await self.push_frame(handler_trouble(event, error), FrameDirection.UPSTREAM)

@@ -1,7 +1,7 @@
 """Runs one processor in its own task, and keeps count of what it has to do.
 
 Every frame of every call passes through `receive` and `_handle_frames`. They wait only when they
-must, and keep to plain attribute tests: a helper call here costs a twentieth of a hop.
+must, and keep to plain attribute tests, since each extra call is paid at every hop.
 """
 
 from typing import TYPE_CHECKING

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import trio
 
-from pipeflow.frames import CancelFrame, EndFrame, ErrorFrame, Frame
-from pipeflow.runtime.events import EventEmitter
+from pipeflow.frames import CancelFrame, EndFrame, Frame
+from pipeflow.runtime.events import EventEmitter, handler_trouble
 from pipeflow.runtime.observer import checked_observers
 from pipeflow.runtime.pipeline import Pipeline, Stages, open_pipeline
 
@@ -101,5 +101,4 @@ class PipelineWorker(EventEmitter):
         run = self.pipeline._run
         if event in ("on_error", "on_pipeline_finished"):
             return await super()._handler_failed(event, error)
-        problem = f"a handler of {event} raised {type(error).__name__}"
-        run.report(ErrorFrame(problem, exception=error, stage=self.name))
+        run.report(handler_trouble(event, error, self.name))

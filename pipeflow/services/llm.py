@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import trio
 
 from pipeflow.conversation.assistant import LLMAssistantAggregator
-from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.context import ContextChange, LLMContext
 from pipeflow.conversation.tools import RegisteredTool, ToolCall, ToolRunner
 from pipeflow.frames import (
     Frame,
@@ -17,13 +17,9 @@ from pipeflow.frames import (
     LLMContextFrame,
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
-    LLMMessagesAppendFrame,
-    LLMMessagesUpdateFrame,
     LLMResumeFrame,
     LLMRunFrame,
-    LLMSetToolsFrame,
     LLMTextFrame,
-    LLMUpdateSettingsFrame,
 )
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.errors import not_a
@@ -32,19 +28,12 @@ from pipeflow.services.base import Service, ServiceError, TokenUsage
 
 __all__ = ["LLMService", "TokenUsage", "ToolCall"]
 
-_CHANGES = (
-    LLMMessagesAppendFrame,
-    LLMMessagesUpdateFrame,
-    LLMSetToolsFrame,
-    LLMUpdateSettingsFrame,
-)
-
 
 class LLMService(Service):
     """A provider writes `generate`. Streaming, interruption and tool rounds are done here."""
 
     operation = "chat"
-    handles = (LLMContextFrame, LLMResumeFrame, LLMRunFrame, *_CHANGES)
+    handles = (LLMContextFrame, LLMResumeFrame, LLMRunFrame, *get_args(ContextChange))
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_request": ("context",),
         "on_tool_result": ("call", "result"),
@@ -122,7 +111,7 @@ class LLMService(Service):
             if isinstance(frame, LLMRunFrame) and direction is FrameDirection.DOWNSTREAM:
                 self._context, self._rounds = own, 0
                 return await self._reply()
-            if isinstance(frame, _CHANGES) and own.lacks(frame):
+            if isinstance(frame, ContextChange) and own.lacks(frame):
                 frame = own.apply(frame)
                 if getattr(frame, "run_llm", False):
                     # Not in this handler, which an interruption would spare.

@@ -89,3 +89,17 @@ async def test_the_first_signal_drains_and_the_second_cancels(signals, reason, a
 def test_an_unknown_option_fails_where_it_is_given():
     with pytest.raises(TypeError, match="drain_timout"):
         PipelineWorker([Probe()], drain_timout=1)
+
+
+async def test_a_worker_can_join_a_running_runner_and_idle_need_not_cancel(autojump_clock):
+    runner, late = WorkerRunner(), PipelineWorker([stage := Probe()])
+    first = PipelineWorker([Probe()], idle_timeout_secs=5, cancel_on_idle_timeout=False)
+
+    @first.event_handler("on_idle_timeout")
+    async def hand_over():
+        await runner.add_workers(late)
+        await late.queue_frame(Note())
+        await runner.stop_when_done()
+
+    await runner.run(first)
+    assert (first.pipeline.end_reason, stage.seen[1:]) == ("ended", [Note(), EndFrame()])

@@ -192,26 +192,9 @@ def test_the_recording_is_not_overwritten_by_another_name(speech, tmp_path):
     ("name", "subtype", "rate", "channels"),
     [
         ("a.wav", "PCM_U8", 11_025, 1),
-        ("a.wav", "ULAW", 8000, 1),
-        ("a.wav", "FLOAT", 48_000, 2),
         ("a.flac", "PCM_24", 96_000, 1),
         ("a.ogg", "VORBIS", 22_050, 2),
         ("a.mp3", "MPEG_LAYER_III", 44_100, 2),
-    ],
-)
-async def test_every_format_gives_the_same_words(speech, tmp_path, name, subtype, rate, channels):
-    pcm = AudioConverter(rate, channels).convert(speech[8 * RATE :].tobytes(), RATE, 1)
-    samples = np.frombuffer(pcm, "<i2").reshape(-1, channels) / 32768
-    soundfile.write(tmp_path / name, samples, rate, subtype)
-    transport = FileTransport(tmp_path / name)
-    services = InstantWhisper(), ScriptedLLM(["Yes."]), ScriptedTTS()
-    said, _ = await on_virtual_clock(lambda: converse(transport, *services))
-    assert said.lower().rstrip(".") == "ask what you can do for your country"
-
-
-@pytest.mark.parametrize(
-    ("name", "subtype", "rate", "channels"),
-    [
         ("a.wav", "PCM_U8", 16_000, 1),
         ("a.wav", "ULAW", 8_000, 1),
         ("a.wav", "FLOAT", 48_000, 2),
