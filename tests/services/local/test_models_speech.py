@@ -76,9 +76,8 @@ async def test_bad_input_is_refused(whisper, audio, language, cause):
         await whisper.transcribe(audio, language)
 
 
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 async def test_a_short_phrase_is_heard_once(tmp_path):
-    if not shutil.which("espeak-ng"):
-        pytest.skip("needs espeak-ng")
     await trio.run_process(
         ["espeak-ng", "-w", tmp_path / "a.wav", "What is the capital of France?"]
     )
