@@ -24,6 +24,10 @@ class UtteranceCutter:
         self._recent_seconds = 0.0
         self._speech: bytearray | None = None
 
+    @property
+    def held_seconds(self) -> float:
+        return len(self._speech or b"") / 2 / self._rate
+
     def start(self) -> None:
         if self._speech is None:
             converted = (self._converter.convert(*chunk[:3]) for chunk in self._recent)

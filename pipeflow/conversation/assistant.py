@@ -9,9 +9,9 @@ import trio
 from attrs import define
 
 from pipeflow.conversation.aggregator import AggregatorParams, LLMContextAggregator
-from pipeflow.conversation.calls import ToolCall, answer_call, as_message_part, result_message
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.hearing import Hearing
+from pipeflow.conversation.tools.calls import ToolCall, answer_call, as_message_part, result_message
 from pipeflow.frames import (
     Frame,
     FrameDirection,

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
-from pipeflow.conversation.calls import is_running
 from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.tools.calls import is_running
 from pipeflow.frames import (
     Frame,
     FrameDirection,

@@ -10,7 +10,7 @@ from attrs import field, frozen
 from cattrs import Converter
 from cattrs.errors import ForbiddenExtraKeysError
 
-from pipeflow.conversation.calls import as_content, is_running
+from pipeflow.conversation.tools.calls import as_content, is_running
 from pipeflow.frames.messages import (
     Message,
     Tool,

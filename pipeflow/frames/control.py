@@ -11,6 +11,8 @@ class PipelineParams:
 
     enable_metrics: bool = False
     enable_usage_metrics: bool = False
+    # Said when a provider's trouble costs the caller an answer. None says nothing.
+    apology: str | None = "Sorry, something went wrong. Could you say that again?"
 
 
 class ControlFrame(Frame):

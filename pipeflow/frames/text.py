@@ -1,10 +1,11 @@
 """Text, on its way from the caller and to the caller."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from attrs import define
+from attrs import define, field
 
 from pipeflow.frames.base import Frame, ReplyFrame, SystemFrame
+from pipeflow.frames.messages import checked_settings
 
 
 @define(slots=False)
@@ -58,6 +59,20 @@ class STTStoppedFrame(SystemFrame):
     had_words: bool = False
 
 
+@define(slots=False)
+class STTUpdateSettingsFrame(Frame):
+    """Changes these settings of speech to text, such as `language`."""
+
+    settings: dict[str, Any] = field(converter=checked_settings)
+
+
+@define(slots=False)
+class TTSUpdateSettingsFrame(Frame):
+    """Changes these settings of text to speech, such as `voice`, for the sentences that follow."""
+
+    settings: dict[str, Any] = field(converter=checked_settings)
+
+
 class LLMTextFrame(TextFrame):
     """A piece of generated text."""
 
@@ -90,6 +105,9 @@ class TTSStoppedFrame(ReplyFrame):
 
 class TTSTextFrame(TextFrame):
     """Spoken text: a sentence ahead of its audio, or, from the output, a word once heard."""
+
+    # Set on more text for the speech that is under way, whose word timings run on.
+    continues = False
 
 
 @define(slots=False)

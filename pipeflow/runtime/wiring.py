@@ -1,7 +1,8 @@
 """Checks a list of processors, and joins their stages up, branches included."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from typing import Protocol
 
 from pipeflow.runtime.branches import Exit, Split
 from pipeflow.runtime.errors import not_a
@@ -9,10 +10,16 @@ from pipeflow.runtime.link import Link
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.stage import Stage
 
-# Lets the test kit swap the services of an agent that builds its own pipeline.
-stand_in_for: ContextVar[Callable[[FrameProcessor], FrameProcessor] | None] = ContextVar(
-    "pipeflow_stand_in_for", default=None
-)
+
+class StandIns(Protocol):
+    """Lets the test kit swap the services of an agent that builds its own pipeline."""
+
+    def covers(self, processor: FrameProcessor) -> bool: ...
+
+    def replace(self, processor: FrameProcessor) -> FrameProcessor: ...
+
+
+stand_in_for: ContextVar[StandIns | None] = ContextVar("pipeflow_stand_in_for", default=None)
 
 
 class Chain:
@@ -21,12 +28,12 @@ class Chain:
     def __init__(self, stages: Iterable["FrameProcessor | Chain"]) -> None:
         if not isinstance(stages, Iterable):
             raise TypeError(not_a("a list of processors", stages))
-        replace = stand_in_for.get()
+        stand_ins = stand_in_for.get()
         self._row: list[FrameProcessor] = []
         self._nested: list[Chain] = []
         for position, stage in enumerate(stages, 1):
             if isinstance(stage, FrameProcessor):
-                self._row.append(replace(stage) if replace else stage)
+                self._row.append(stand_ins.replace(stage) if stand_ins else stage)
                 self._nested += (each for branch in stage._branches for each in branch._nested)
             elif isinstance(stage, Chain):
                 self._row += stage._row

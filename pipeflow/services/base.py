@@ -1,86 +1,163 @@
-"""What every service shares: time limits, trouble and measurements."""
+"""What every service shares: settings, time limits, retries, trouble and measurements."""
 
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import aclosing
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import trio
-from attrs import asdict, frozen
+from attrs import asdict
 
-from pipeflow.frames import FrameDirection, MetricsFrame, ServiceCallFrame
+from pipeflow.frames import FrameDirection, MetricsFrame, ServiceCallFrame, TTSSpeakFrame
+from pipeflow.runtime.errors import logger
 from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.services.requests import (
+    Backoff,
+    NoAnswerError,
+    Request,
+    ServiceError,
+    TokenUsage,
+    explained,
+)
+
+__all__ = ["Service", "ServiceError"]
 
 T = TypeVar("T")
 
-
-class ServiceError(Exception):
-    """Trouble that a provider can explain. If it is `fatal`, the call ends."""
-
-    def __init__(self, message: str, *, fatal: bool = False) -> None:
-        super().__init__(message)
-        self.fatal = fatal
-
-
-@frozen
-class TokenUsage:
-    """An LLM's count for the response so far. A later one replaces it."""
-
-    input_tokens: int
-    output_tokens: int
+# No attempt begins once a request has given nothing for this long: a caller is waiting.
+RETRY_WINDOW = 15.0
+# A connection that lasted this long was healthy, so its loss starts the count of retries afresh.
+HEALTHY_SECONDS = 10.0
 
 
 class Service(FrameProcessor):
-    """`timeout` is the seconds that the provider may take for its first result, or its next."""
+    """A provider may take `timeout` seconds for its first result, and `stall_timeout` for its next.
+
+    After transient trouble, a request is made up to `retries` more times.
+    """
 
     # How traces name a request. A provider sets the last two.
     operation: ClassVar[str] = "request"
     provider: str = ""
     model: str = ""
+    # The attributes that `update_settings` may change.
+    setting_names: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, *, timeout: float = 20.0, name: str | None = None) -> None:
-        super().__init__(name=name)
-        if timeout <= 0:
-            raise ValueError(f"timeout must be above zero, not {timeout}")
-        self.timeout = timeout
-
-    async def _consume(
+    def __init__(
         self,
-        results: AsyncGenerator[T | TokenUsage, None],
-        take: Callable[[T], Awaitable[None]],
-        **usage: float,
-    ) -> bool:
-        """Hand each of a provider's results to `take`. On trouble, report it and return False."""
-        call = self._new_call(trio.current_time(), usage)
+        *,
+        timeout: float = 20.0,
+        stall_timeout: float | None = None,
+        retries: int = 2,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.timeout, self.retries = timeout, retries
+        self.stall_timeout = timeout if stall_timeout is None else stall_timeout
+        if min(self.timeout, self.stall_timeout) <= 0:
+            raise ValueError("timeout and stall_timeout must be above zero")
+        if retries < 0:
+            raise ValueError(f"retries must be 0 or more, not {retries}")
+        self._not_before = -math.inf
+
+    def update_settings(self, **changes: Any) -> None:
+        """Change settings such as `voice` or `language`, from the next request on."""
+        if unknown := [name for name in changes if name not in self.setting_names]:
+            offered = ", ".join(self.setting_names) or "none"
+            raise ValueError(f"{self.name} has no setting {unknown[0]!r}; it has: {offered}")
+        for name, value in changes.items():
+            setattr(self, name, value)
+
+    def _identity(self) -> Hashable:
+        """Equal for services that would give the same results, or None if that is unknown."""
+        return None
+
+    async def _adopt(self, helper: "Service") -> None:
+        """Set up a service that is in no pipeline, so that it works as part of this stage."""
+        if helper.pipeline:
+            raise ValueError(f"this {helper.name} has already been used: make one for each use")
+        helper.pipeline, helper._runtime_stage = self.pipeline, self._runtime_stage
+        await helper.setup()
+
+    async def _apply_settings(self, changes: dict[str, Any]) -> None:
         try:
-            await self._stream(results, take, call, measures=True)
+            self.update_settings(**changes)
+        except (TypeError, ValueError) as error:
+            await self.push_error(str(error))
+
+    async def _consume(self, request: Request[T]) -> bool:
+        """Carry out `request`. On trouble, report it and return False."""
+        try:
+            await self._carry_out(request)
         except Exception as error:
             await self._report(error)
             return False
         return True
 
-    async def _stream(
-        self,
-        results: AsyncGenerator[T | TokenUsage, None],
-        take: Callable[[T], Awaitable[None]],
-        call: ServiceCallFrame,
-        *,
-        measures: bool,
-    ) -> None:
+    async def _carry_out(self, request: Request[T], *, measures: bool = True) -> None:
+        backoff, waiting_since = Backoff(self.retries), trio.current_time()
+        if (wait := self._not_before - waiting_since) >= RETRY_WINDOW:
+            raise ServiceError(f"the provider asked for no requests for another {wait:.0f} s")
+        if wait > 0:
+            await trio.sleep(wait)
+        while True:
+            call = self._new_call(trio.current_time(), request.usage)
+            try:
+                return await self._attempt(request, call, measures)
+            except ServiceError as error:
+                self._note_trouble(error)
+                now = trio.current_time()
+                self._not_before = now + error.retry_after
+                waiting_since = waiting_since if call.ttfb is None else now
+                delay = backoff.next_delay(error) if error.transient else None
+                if delay is None or now + delay > waiting_since + RETRY_WINDOW:
+                    raise
+                if not request.rewind():
+                    raise
+                await self._wait_to_retry(error, delay)
+
+    async def _stay_connected(self, connection: Callable[[], Awaitable[None]]) -> None:
+        """Call `connection` until it returns. Its trouble is raised when no retries are left."""
+        backoff = Backoff(self.retries)
+        while True:
+            began = trio.current_time()
+            try:
+                return await connection()
+            except Exception as error:
+                lasted = trio.current_time() - began
+                if lasted >= HEALTHY_SECONDS and not isinstance(error, NoAnswerError):
+                    backoff = Backoff(self.retries)
+                delay = backoff.next_delay(explanation := explained(error))
+                if delay is None or delay > RETRY_WINDOW:
+                    raise
+            await self._wait_to_retry(explanation, delay)
+
+    def _note_trouble(self, error: ServiceError) -> None:
+        """An attempt has failed, perhaps by running out of time."""
+
+    async def _wait_to_retry(self, error: ServiceError, delay: float) -> None:
+        logger.warning("%s: %s; trying again in %g s", self.name, error, delay)
+        await trio.sleep(delay)
+
+    async def _attempt(self, request: Request[T], call: ServiceCallFrame, measures: bool) -> None:
+        tokens, seconds, now = None, self.timeout, trio.current_time
         try:
-            with trio.move_on_after(self.timeout) as limit:
-                async with aclosing(results):
+            with trio.move_on_after(seconds) as limit:
+                async with aclosing(request.attempt()) as results:
                     async for result in results:
                         if isinstance(result, TokenUsage):
-                            call.usage |= asdict(result)
+                            tokens = result
                             continue
-                        limit.deadline = math.inf  # waiting for later stages is not a stall
-                        if call.ttfb is None:
-                            self._note_first_result(call, measures=measures)
-                        await take(result)
-                        limit.relative_deadline = self.timeout
-                return
-            raise ServiceError(f"no answer for {self.timeout:g} s")
+                        if result is not None:
+                            limit.deadline = math.inf  # waiting for later stages is not a stall
+                            if call.ttfb is None:
+                                self._note_first_result(call, measures=measures)
+                            await request.take(result)
+                        seconds = self.stall_timeout
+                        limit.deadline = now() + seconds
+                limit.deadline = math.inf
+                return await request.finish()
+            raise NoAnswerError(seconds)
         except Exception as error:
             call.error = type(error).__name__
             raise
@@ -88,18 +165,23 @@ class Service(FrameProcessor):
             call.interrupted = True
             raise
         finally:
+            call.usage = request.usage | (asdict(tokens) if tokens else {})
             self._finish_call(call, measures=measures)
 
     async def _report(self, error: Exception, *, fatal: bool = False) -> None:
-        if isinstance(error, ServiceError):
-            await self.push_error(str(error), error, fatal=fatal or error.fatal)
-        else:
-            await self.push_error(f"the provider raised {type(error).__name__}", error, fatal=fatal)
+        explanation = explained(error)
+        await self.push_error(str(explanation), error, fatal=fatal or explanation.fatal)
+
+    @property
+    def _apology(self) -> str | None:
+        return self.pipeline.params.apology if self.pipeline else None
+
+    async def _apologize(self) -> None:
+        if apology := self._apology:
+            await self.push_frame(TTSSpeakFrame(apology))
 
     def _new_call(self, began: float, usage: dict[str, float]) -> ServiceCallFrame:
-        return ServiceCallFrame(
-            self.name, self.operation, began, self.provider, self.model, usage=usage
-        )
+        return ServiceCallFrame(self.name, self.operation, began, usage=usage)
 
     def _note_first_result(self, call: ServiceCallFrame, *, measures: bool = True) -> None:
         call.ttfb = trio.current_time() - call.began
@@ -107,6 +189,7 @@ class Service(FrameProcessor):
             self._measure("ttfb", call.ttfb)
 
     def _finish_call(self, call: ServiceCallFrame, *, measures: bool = True) -> None:
+        call.provider, call.model = self.provider, self.model  # a fallback may have moved on
         if measures and self.pipeline and self.pipeline.params.enable_usage_metrics:
             for name, amount in call.usage.items():
                 self._measure(name, amount)

@@ -1,14 +1,12 @@
 """The base class of language models."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, get_args
 
-import trio
-
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import ContextChange, LLMContext
-from pipeflow.conversation.tools import RegisteredTool, ToolCall, ToolRunner
+from pipeflow.conversation.tools.runner import RegisteredTool, ToolCall, ToolRunner
 from pipeflow.frames import (
     Frame,
     FrameDirection,
@@ -24,7 +22,8 @@ from pipeflow.frames import (
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.timer import Timer
-from pipeflow.services.base import Service, ServiceError, TokenUsage
+from pipeflow.services.base import Service
+from pipeflow.services.requests import Request, Results, ServiceError, TokenUsage
 
 __all__ = ["LLMService", "TokenUsage", "ToolCall"]
 
@@ -56,7 +55,7 @@ class LLMService(Service):
         self._last_response: Message | None = None
         self._was_generated_whole = self._has_untold_results = False
 
-    def generate(self, context: LLMContext) -> AsyncGenerator[str | ToolCall | TokenUsage, None]:
+    def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         """Yield the response's text, piece by piece, its tool calls, and any count of tokens."""
         raise NotImplementedError(f"{self.name} must define generate()")
 
@@ -68,16 +67,10 @@ class LLMService(Service):
 
     async def complete(self, context: LLMContext) -> str:
         """One response as text, apart from the call: no frames and no tools. Trouble is raised."""
-        pieces: list[str] = []
-
-        async def take(piece: object) -> None:
-            if isinstance(piece, str):
-                pieces.append(piece)
-
         without_tools = LLMContext(list(context.messages), settings=context.settings)
-        call = self._new_call(trio.current_time(), {})
-        await self._stream(self.generate(without_tools), take, call, measures=False)
-        if not (text := "".join(pieces).strip()):
+        request = Request(lambda: self.generate(without_tools))
+        await self._carry_out(request, measures=False)
+        if not (text := "".join(each for each in request.results if isinstance(each, str)).strip()):
             raise ServiceError("the response had no text")
         return text
 
@@ -159,34 +152,49 @@ class LLMService(Service):
         self._follow_up.cancel()  # this request holds every result so far
         self._last_response = response
         self._was_generated_whole = self._has_untold_results = False
-        calls: list[ToolCall] = []
-        has_text = False
-
-        async def take(piece: str | ToolCall) -> None:
-            nonlocal has_text
-            if isinstance(piece, ToolCall):
-                calls.append(piece)
-            elif piece:
-                has_text = has_text or not piece.isspace()
-                await self.push_frame(LLMTextFrame(piece))
-
         await self.emit_event("on_request", context)
         await self.push_frame(LLMFullResponseStartFrame(response))
-        if await self._consume(self.generate(context), take):
-            if not (calls or has_text):
-                await self.push_error("the response had neither text nor a tool call")
-            elif calls and self._rounds >= self.max_tool_rounds:
-                await self.push_error(f"gave up after {self._rounds} tool rounds in one turn")
-            elif calls and not self.interruption_pending:
-                self._rounds += 1
-                self._runner.start(context, response, calls)
+        request = _Response(self, context)
+        went_well = await self._consume(request)
+        if went_well and request.calls and self._rounds >= self.max_tool_rounds:
+            await self.push_error(f"gave up after {self._rounds} tool rounds in one turn")
+            went_well = False
+        elif went_well and request.calls and not self.interruption_pending:
+            self._rounds += 1
+            self._runner.start(context, response, request.calls)
         self._was_generated_whole = True
         await self.push_frame(LLMFullResponseEndFrame())
+        if not went_well:
+            await self._apologize()
 
     def _schedule_follow_up(self) -> None:
         self._has_untold_results = True
         if self._has_floor:
             self._follow_up.set(0)
+
+
+class _Response(Request[str | ToolCall]):
+    """Text goes out as it comes. Calls wait for the end, so a response that fails runs none."""
+
+    def __init__(self, llm: LLMService, context: LLMContext) -> None:
+        super().__init__(lambda: llm.generate(context))
+        self.calls: list[ToolCall] = []
+        self._llm, self._has_text = llm, False
+
+    async def take(self, result: str | ToolCall) -> None:
+        if isinstance(result, ToolCall):
+            self.calls.append(result)
+        elif result:
+            self._has_text = self._has_text or not result.isspace()
+            await self._llm.push_frame(LLMTextFrame(result))
+
+    async def finish(self) -> None:
+        if not (self.calls or self._has_text):
+            raise ServiceError("the response had neither text nor a tool call", transient=True)
+
+    def rewind(self) -> bool:
+        self.calls.clear()
+        return not self._has_text
 
 
 async def _relay(to: LLMService, event: str, _emitter: LLMService, *args: Any) -> None:

@@ -10,7 +10,7 @@ from attrs import define, field, frozen
 
 from pipeflow.conversation.aggregator import LLMContextAggregator
 from pipeflow.conversation.context import LLMContext
-from pipeflow.conversation.tools import ToolCall
+from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.frames import ErrorFrame
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.pipeline import Pipeline
@@ -96,7 +96,7 @@ async def _run(
     script_failure: Exception | None = None
 
     async def answer() -> None:
-        stand_in_for.set(partial(_stand_in, stand_ins))
+        stand_in_for.set(_StandIns(stand_ins))
         try:
             await agent(Transport(input, output))
             assert input.pipeline, "the agent returned without running transport.input()"
@@ -135,14 +135,23 @@ async def _take_turns(lines: Iterable[str], caller: Caller) -> None:
         await caller.listen()
 
 
-def _stand_in(stand_ins: dict[Any, Any], processor: FrameProcessor) -> FrameProcessor:
-    for kind, stand_in in stand_ins.items():
-        if stand_in and stand_in is not processor and isinstance(processor, kind):
-            if isinstance(stand_in, LLMService) and isinstance(processor, LLMService):
-                stand_in.take_over_from(processor)
-            assert isinstance(stand_in, FrameProcessor)
-            return stand_in
-    return processor
+@frozen
+class _StandIns:
+    by_kind: dict[Any, FrameProcessor | None]
+
+    def covers(self, processor: FrameProcessor) -> bool:
+        return self._for(processor) is not processor
+
+    def replace(self, processor: FrameProcessor) -> FrameProcessor:
+        stand_in = self._for(processor)
+        if isinstance(stand_in, LLMService) and stand_in is not processor:
+            assert isinstance(processor, LLMService)
+            stand_in.take_over_from(processor)
+        return stand_in
+
+    def _for(self, processor: FrameProcessor) -> FrameProcessor:
+        fitting = (each for kind, each in self.by_kind.items() if isinstance(processor, kind))
+        return next(fitting, None) or processor
 
 
 def _record(call: Call, pipeline: Pipeline) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from pipeflow.conversation.context import LLMContext
-from pipeflow.conversation.tools import ToolCall
+from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.frames.messages import Message, text_of
 from pipeflow.services.base import ServiceError
 from pipeflow.services.llm import LLMService, TokenUsage

@@ -31,3 +31,32 @@ class WordSplitter:
 
     def reset(self) -> None:
         self._held = ""
+
+
+class SpokenWordSplitter(WordSplitter):
+    """Keeps signs with the word that follows them, and a link in one piece, for `speakable`."""
+
+    _unsayable = ""
+
+    def feed(self, text: str) -> list[str]:
+        pieces = []
+        for word in super().feed(text):
+            piece = self._unsayable + word
+            can_wait = len(piece) < MAX_PIECE_LENGTH
+            if can_wait and (
+                piece.rfind("[") > piece.rfind("]") or not any(map(str.isalnum, word))
+            ):
+                self._unsayable = piece
+            else:
+                self._unsayable = ""
+                pieces.append(piece)
+        return pieces
+
+    def flush(self) -> list[str]:
+        rest = self._unsayable + "".join(super().flush())
+        self.reset()
+        return [rest] if rest else []
+
+    def reset(self) -> None:
+        super().reset()
+        self._unsayable = ""

@@ -129,25 +129,29 @@ class WordAligner:
     """
 
     def __init__(self, text: str) -> None:
-        self._text = text
+        self._text = self._letters = ""
         self._covered = 0
         # A unit is a number, a run of letters or a syllable. `_letters` is all of them folded
         # and run together, `_starts` is where each begins in it, and `_ends` has the index in
         # the text that follows each letter.
-        self._starts: list[int] = []
+        self._starts = [0]
         self._ends: list[int] = []
+        self._cursor = 0
+        self._unmatched: deque[str] = deque(maxlen=_CONVINCING_LETTERS)
+        self.extend(text)
+
+    def extend(self, text: str) -> None:
+        """Add whole words to the text."""
         letters: list[str] = []
         for match in re.finditer(_UNIT, text):
             if match["unit"]:
-                self._starts.append(len(letters))
-                for end, character in enumerate(match[0], match.start() + 1):
+                for end, character in enumerate(match[0], len(self._text) + match.start() + 1):
                     folded = _fold(character)
                     letters += folded
                     self._ends += [end] * len(folded)
-        self._starts.append(len(letters))
-        self._letters = "".join(letters)
-        self._cursor = 0
-        self._unmatched: deque[str] = deque(maxlen=_CONVINCING_LETTERS)
+                self._starts.append(len(self._ends))
+        self._text += text
+        self._letters += "".join(letters)
 
     @property
     def rest(self) -> str:

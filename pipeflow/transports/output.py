@@ -103,7 +103,7 @@ class BaseOutputTransport(ReplyOutput):
                 self._converter.convert(frame.audio, frame.sample_rate, frame.num_channels)
             )
         else:
-            if isinstance(frame, _ENDS_AUDIO):
+            if isinstance(frame, _ENDS_AUDIO) and not getattr(frame, "continues", False):
                 playback.add_audio(self._converter.flush())
             playback.add(frame)
         self._keep_playing()

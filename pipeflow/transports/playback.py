@@ -52,7 +52,7 @@ class Playback:
         self.in_reply = False
         self.hears_unspoken_text = True
         self._in_speech = False
-        self._plain_text: str | None = None
+        self._plain_text, self._is_adopted = "", False
         self._queued = self._written = 0  # bytes
         self._stretches: deque[_Stretch] = deque()
         self._cues: deque[tuple[float, Frame] | SpokenSentence] = deque()
@@ -83,13 +83,17 @@ class Playback:
 
     def add(self, frame: Frame) -> None:
         if isinstance(frame, TextFrame) and not isinstance(frame, UserTextFrame):
-            self._plain_text = frame.text if type(frame) is TextFrame else None
+            earlier = self._plain_text if self._in_speech else ""
+            self._plain_text = earlier + frame.text if type(frame) is TextFrame else ""
         if isinstance(frame, TTSWordTimingFrame):
             self._adopt_plain_text()
             if self._sentence:
                 self._sentence.add_timing(frame.word, frame.end)
         elif isinstance(frame, TTSSentenceEndFrame):
             self.end_sentence(complete=frame.complete)
+            self._plain_text = ""
+        elif isinstance(frame, TTSTextFrame) and frame.continues and self._sentence:
+            self._sentence.extend(frame.text)
         elif isinstance(frame, TTSTextFrame):
             self._begin_sentence(frame.text)
         else:
@@ -104,12 +108,18 @@ class Playback:
 
     def _adopt_plain_text(self) -> None:
         """Speech with no sentence has had it swapped for plain text, as a redactor does."""
-        text, self._plain_text = self._plain_text, None
-        if text and self._in_speech and not (self._sentence or self.hears_unspoken_text):
+        text, self._plain_text = self._plain_text, ""
+        if not text or self.hears_unspoken_text or not self._in_speech:
+            return
+        if not self._sentence:
             self._begin_sentence(text)
+            self._is_adopted = True
+        elif self._is_adopted:
+            self._sentence.extend(text)
 
     def _begin_sentence(self, text: str) -> None:
         self.end_sentence()
+        self._is_adopted = False
         start = self._end if self._unclaimed_from is None else self._unclaimed_from
         self._sentence = SpokenSentence(text, start)
         self._cues.append(self._sentence)

@@ -20,6 +20,11 @@ class SpokenSentence:
     def next_end(self) -> float | None:
         return self._words[0][0] if self._words else None
 
+    def extend(self, text: str) -> None:
+        self._text += text
+        if self._aligner:
+            self._aligner.extend(text)
+
     def add_timing(self, word: str, end: float) -> None:
         self._aligner = self._aligner or WordAligner(self._text)
         if text := self._aligner.advance(word):

@@ -22,8 +22,8 @@ from pipeflow import (
     LLMMessagesUpdateFrame,
     LLMTextFrame,
 )
-from pipeflow.conversation.calls import RUNNING, as_message_part, result_message
 from pipeflow.conversation.summaries import HEADING
+from pipeflow.conversation.tools.calls import RUNNING, as_message_part, result_message
 from pipeflow.testing import Pause, ScriptedLLM, ToolCall, run_frames
 
 SYSTEM = {"role": "system", "content": "Be brief."}

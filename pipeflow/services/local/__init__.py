@@ -20,18 +20,20 @@ PROVIDER = "local"
 class WhisperSTTService(SegmentedSTTService):
     """`model` is a Hugging Face name or a folder. A `language` of None detects it each time."""
 
+    setting_names = ("language",)
+
     def __init__(
         self, model: str = "openai/whisper-small", *, language: str | None = "en", **options: Any
     ) -> None:
-        super().__init__(sample_rate=16_000, **options)
-        self.provider, self.model, self._language = PROVIDER, str(model), language
+        super().__init__(sample_rate=16_000, language=language, **options)
+        self.provider, self.model = PROVIDER, str(model)
 
     async def setup(self) -> None:
         self._whisper = await Whisper.load(self.model)
-        self._whisper.check_language(self._language)
+        self._whisper.check_language(self.language)
 
     async def transcribe(self, audio: bytes) -> str:
-        return await self._whisper.transcribe(audio, self._language)
+        return await self._whisper.transcribe(audio, self.language)
 
 
 class LocalLLMService(LLMService):

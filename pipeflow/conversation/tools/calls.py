@@ -1,7 +1,8 @@
 """How tool calls are kept in a context: a message with the calls, then a result for each."""
 
 import json
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 from attrs import field, frozen
 
@@ -17,6 +18,17 @@ class ToolCall:
     name: str
     arguments: dict[str, Any] = field(factory=dict)
     id: str = field(default="", eq=False)
+    # The model's arguments were not a JSON object, so the tool must not run.
+    is_garbled: bool = field(default=False, kw_only=True)
+    # Stored with the call, for a provider that must be shown it again.
+    extra: dict[str, Any] = field(factory=dict, eq=False, kw_only=True)
+
+    @classmethod
+    def from_json(cls, name: str, arguments: str, id: str = "") -> Self:
+        with suppress(ValueError, RecursionError):
+            if isinstance(parsed := json.loads(arguments.strip() or "{}"), dict):
+                return cls(name, parsed, id)
+        return cls(name, {}, id, is_garbled=True)
 
 
 def as_content(result: Any) -> str:
@@ -32,7 +44,7 @@ _RUNNING_CONTENT = as_content(RUNNING)
 
 def as_message_part(call: ToolCall) -> dict[str, Any]:
     function = {"name": call.name, "arguments": _as_json(call.arguments)}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": function, **call.extra}
 
 
 def result_message(call: ToolCall, result: Any) -> Message:

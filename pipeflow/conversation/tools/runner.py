@@ -11,7 +11,8 @@ from typing import Any
 import trio
 from attrs import define, evolve, field, frozen
 
-from pipeflow.conversation.calls import (
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.tools.calls import (
     RUNNING,
     ToolCall,
     answer_call,
@@ -19,7 +20,6 @@ from pipeflow.conversation.calls import (
     as_message_part,
     result_message,
 )
-from pipeflow.conversation.context import LLMContext
 from pipeflow.frames import FunctionCallInProgressFrame, FunctionCallResultFrame
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.processor import FrameProcessor

@@ -1,0 +1,1 @@
+"""Tools: their schemas, their calls in a context, and running them."""

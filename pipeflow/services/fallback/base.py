@@ -1,0 +1,131 @@
+"""Which of several services to use, and moving on from one that lets a request down."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack, aclosing
+from typing import Any, Generic, TypeVar
+
+import trio
+
+from pipeflow.runtime.errors import not_a
+from pipeflow.services.base import Service
+from pipeflow.services.requests import NoAnswerError, Results, ServiceError, TokenUsage, explained
+
+S = TypeVar("S", bound=Service)
+T = TypeVar("T")
+
+# These mean the same to every provider. Other settings go to the first service.
+COMMON_SETTINGS = ("language", "vocabulary")
+
+
+class Fallback(Service, Generic[S]):
+    """`services` are in order of preference. One is late after `late_after` seconds without a
+    result, if another is ready. It then rests for `recover_after` seconds, as after a failure.
+    """
+
+    kind: type[S]
+
+    def __init__(
+        self,
+        services: Iterable[S],
+        *,
+        late_after: float = 3.0,
+        recover_after: float = 30.0,
+        **options: Any,
+    ) -> None:
+        self.services = list(services)
+        for service in self.services:
+            if not isinstance(service, self.kind):
+                raise TypeError(not_a(f"an instance of {self.kind.__name__}", service))
+        if len(set(self.services)) < 2:
+            raise ValueError("a fallback needs two or more different services")
+        if min(late_after, recover_after) <= 0:
+            raise ValueError("late_after and recover_after must be above zero")
+        options.setdefault("timeout", math.inf)  # each service keeps its own time limits
+        super().__init__(**options)
+        self.late_after, self.recover_after = late_after, recover_after
+        self._rests_until = dict.fromkeys(self.services, -math.inf)
+        self._cleanups = AsyncExitStack()
+
+    async def setup(self) -> None:
+        for service in self.services:
+            self._cleanups.push_async_callback(service.cleanup)
+            await self._adopt(service)
+
+    async def cleanup(self) -> None:
+        await self._cleanups.aclose()
+
+    def update_settings(self, **changes: Any) -> None:
+        self.services[0].update_settings(**changes)
+        for service in self.services[1:]:
+            shared = set(changes) & set(COMMON_SETTINGS) & set(service.setting_names)
+            if shared:
+                service.update_settings(**{name: changes[name] for name in shared})
+
+    def _ready(self) -> list[S]:
+        now = trio.current_time()
+        return [each for each in self.services if self._rests_until[each] <= now]
+
+    def _candidates(self) -> list[S]:
+        """Those that are ready, and then those that may have recovered sooner than expected."""
+        usable = (each for each in self.services if self._rests_until[each] < math.inf)
+        return list(dict.fromkeys([*self._ready(), *usable]))
+
+    def _use(self, service: S) -> float:
+        """Returns the seconds that it has for a first result."""
+        self.provider, self.model = service.provider, service.model
+        has_spare = any(each is not service for each in self._ready())
+        return min(self.late_after, service.timeout) if has_spare else service.timeout
+
+    async def _rest(self, service: S, trouble: Exception) -> ServiceError:
+        """Returns the trouble as it stands for the whole: fatal only if no service is left."""
+        error = explained(trouble)
+        service._note_trouble(error)
+        rest = math.inf if error.fatal else max(self.recover_after, error.retry_after)
+        self._rests_until[service] = trio.current_time() + rest
+        problem = f"{service.name}: {error}"
+        if has_spare := bool(self._ready()):
+            await self.push_error(f"{problem}; moving to {self._ready()[0].name}", trouble)
+        return ServiceError(
+            problem,
+            fatal=not self._candidates(),
+            transient=error.transient or has_spare,
+            retry_after=0 if has_spare else error.retry_after,
+        )
+
+    async def _first_that_works(self, ask: Callable[[S], Results[T]]) -> Results[T]:
+        error = ServiceError("no service is left", fatal=True)
+        for service in self._candidates():
+            seconds, has_begun = self._use(service), False
+            due = trio.current_time() + seconds
+            try:
+                async with aclosing(ask(service)) as results:
+                    while True:
+                        with trio.move_on_at(due) as limit:
+                            result = await anext(results, _END)
+                        if limit.cancelled_caught:
+                            raise NoAnswerError(seconds)
+                        if isinstance(result, _End):
+                            break
+                        yield result
+                        if not isinstance(result, TokenUsage):
+                            has_begun |= bool(result)
+                            seconds = service.stall_timeout
+                            due = trio.current_time() + seconds
+                if not has_begun:
+                    raise ServiceError("the answer was empty", transient=True)
+            except Exception as trouble:
+                error = await self._rest(service, trouble)
+                if has_begun:  # only the request knows how to go on without repeating itself
+                    break
+            else:
+                self._rests_until[service] = -math.inf
+                return
+        raise error
+
+
+class _End:
+    pass
+
+
+_END = _End()

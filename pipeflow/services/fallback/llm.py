@@ -1,0 +1,26 @@
+"""Fallback across language models."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.services.fallback.base import Fallback
+from pipeflow.services.llm import LLMService, ToolCall
+from pipeflow.services.requests import Results
+
+
+class FallbackLLMService(Fallback[LLMService], LLMService):
+    """It has the first service's registered functions, whichever model calls them."""
+
+    kind = LLMService
+
+    def __init__(self, services: Iterable[LLMService], **options: Any) -> None:
+        super().__init__(services, **options)
+        self.take_over_from(self.services[0])
+        self.max_tool_rounds = options.get("max_tool_rounds", self.max_tool_rounds)
+        self.tool_time_after_hang_up = options.get(
+            "tool_time_after_hang_up", self.tool_time_after_hang_up
+        )
+
+    def generate(self, context: LLMContext) -> Results[str | ToolCall]:
+        return self._first_that_works(lambda service: service.generate(context))

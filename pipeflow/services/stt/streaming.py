@@ -1,0 +1,187 @@
+"""The base class of speech to text that listens all the time."""
+
+import math
+from typing import Any
+
+import trio
+
+from pipeflow.audio.convert import AudioConverter
+from pipeflow.frames import (
+    CancelFrame,
+    EndFrame,
+    Frame,
+    FrameDirection,
+    InputAudioRawFrame,
+    StartFrame,
+    STTUpdateSettingsFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+)
+from pipeflow.services.requests import NoAnswerError, ServiceError
+from pipeflow.services.stt.backlog import Backlog, Signal
+from pipeflow.services.stt.base import HEARING, BaseSTTService
+
+Audio = trio.MemoryReceiveChannel[bytes | Signal]
+
+MAX_WAITING_CHUNKS = 10_000
+# Seconds of audio kept for a new connection: while words are awaited, and otherwise.
+KEPT_SPEECH, KEPT_SILENCE = 120, 5
+
+
+class STTService(BaseSTTService):
+    """A provider writes `recognize`. A new connection gets all that has no final transcript yet."""
+
+    handles = HEARING
+    # Puts `Signal`s among the audio. The provider must then answer a pause within `timeout`.
+    takes_signals = False
+
+    def __init__(self, *, retries: int = 3, **options: Any) -> None:
+        super().__init__(retries=retries, **options)
+        self._converter = AudioConverter(self.sample_rate)
+        self._backlog = Backlog()
+        self._feed: trio.MemorySendChannel[bytes | Signal] | None = None
+        self._connection = trio.CancelScope()
+        self._is_restarting = self._audio_ended = self._is_speaking = self._awaits_words = False
+        self._finished = trio.Event()
+        self._uncounted_bytes = 0
+        self._paused_at: float | None = None
+        # The stage that is listening, which is another one when this service is its fallback.
+        self._stage = self
+
+    async def recognize(self, audio: Audio) -> None:
+        """Read `audio` to its end, calling `push_transcript`. After trouble it is called again."""
+        raise NotImplementedError(f"{self.name} must define recognize()")
+
+    async def push_transcript(
+        self, text: str, *, final: bool = True, until: float | None = None
+    ) -> None:
+        """A final one, even if empty, covers this connection's audio `until` so many seconds.
+
+        Without that, it covers all that has been read.
+        """
+        self._stage._note_transcript(bool(text.strip()), final, until)
+        await super().push_transcript(text, final=final)
+
+    def _note_transcript(self, has_words: bool, final: bool, until: float | None) -> None:
+        if not final:
+            self._awaits_words |= has_words
+            return
+        if until is None:
+            unread = self._feed.statistics().current_buffer_used if self._feed else 0
+            self._backlog.drop_all_but(unread)
+        else:
+            self._backlog.drop_before(2 * round(until * self.sample_rate))
+        self._awaits_words, self._connection.deadline = self._is_speaking, math.inf
+        if has_words:
+            self._count_request(answered=True)
+
+    def update_settings(self, **changes: Any) -> None:
+        super().update_settings(**changes)
+        self._stage._restart()
+
+    def _restart(self) -> None:
+        self._is_restarting = True
+        self._connection.cancel()
+
+    def _count_request(self, *, answered: bool) -> None:
+        """A stream has no requests, so count one from each pause to its final transcript."""
+        usage = {"audio_seconds": self._uncounted_bytes / 2 / self.sample_rate}
+        call = self._new_call(trio.current_time(), usage)
+        if answered and self._paused_at is not None:
+            call.began = self._paused_at
+            self._note_first_result(call)
+        self._uncounted_bytes, self._paused_at = 0, None
+        self._finish_call(call)
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, InputAudioRawFrame):
+            await self._offer(
+                self._converter.convert(frame.audio, frame.sample_rate, frame.num_channels)
+            )
+        elif isinstance(frame, UserStartedSpeakingFrame):
+            self._is_speaking, self._awaits_words, self._paused_at = True, True, None
+            await self._offer(Signal.SPEAKING)
+        elif isinstance(frame, UserStoppedSpeakingFrame):
+            self._is_speaking, self._paused_at = False, trio.current_time()
+            await self._offer(Signal.PAUSED)
+            self._expect_answer()
+        elif isinstance(frame, STTUpdateSettingsFrame):
+            await self._apply_settings(frame.settings)
+        elif isinstance(frame, StartFrame):
+            self.start_task(self._keep_listening, daemon=True)
+        elif isinstance(frame, EndFrame):
+            await self._finish()
+        if isinstance(frame, EndFrame | CancelFrame) and self._uncounted_bytes:
+            self._count_request(answered=False)
+        await self.push_frame(frame, direction)
+
+    async def _offer(self, item: bytes | Signal) -> None:
+        if self._audio_ended or not item:
+            return
+        backlog = self._backlog
+        backlog.add(item)
+        self._uncounted_bytes += len(item) if isinstance(item, bytes) else 0
+        if feed := self._feed:
+            self._hand_over(item)
+            unread = feed.statistics().current_buffer_used
+            if unread > MAX_WAITING_CHUNKS:
+                await self.push_error("the provider has stopped taking audio", fatal=True)
+            elif unread == 1:  # the provider is keeping up
+                kept = KEPT_SPEECH if self._awaits_words else KEPT_SILENCE
+                backlog.drop_before(backlog.end - 2 * kept * self.sample_rate)
+
+    def _hand_over(self, item: bytes | Signal) -> None:
+        if self._feed and (self.takes_signals or isinstance(item, bytes)):
+            self._feed.send_nowait(item)
+
+    def _expect_answer(self) -> None:
+        if self.takes_signals and self._awaits_words and not self._is_speaking:
+            due = trio.current_time() + self.timeout
+            self._connection.deadline = min(self._connection.deadline, due)
+
+    async def _finish(self) -> None:
+        await self._offer(self._converter.flush())
+        self._audio_ended, self._is_speaking = True, False
+        if self._feed:
+            self._feed.close()
+        with trio.move_on_after(self.timeout) as limit:
+            await self._finished.wait()
+        if limit.cancelled_caught:
+            await self.push_error(f"no last transcript for {self.timeout:g} s")
+
+    async def _keep_listening(self) -> None:
+        try:
+            await self._stay_connected(self._listen)
+        except Exception as error:
+            await self._report(error, fatal=not self._audio_ended)
+        self._finished.set()
+
+    async def _listen(self) -> None:
+        self._is_restarting = True
+        while self._is_restarting:
+            self._is_restarting = False
+            with trio.CancelScope() as self._connection:
+                return await self._listen_once()
+        raise NoAnswerError(self.timeout)
+
+    async def _listen_once(self) -> None:
+        self._feed, audio = trio.open_memory_channel[bytes | Signal](math.inf)
+        for item in self._backlog.for_new_connection():
+            self._hand_over(item)
+        if self._audio_ended:
+            self._feed.close()
+
+        def is_all_read() -> bool:
+            return self._audio_ended and not audio.statistics().current_buffer_used
+
+        self._expect_answer()
+        try:
+            await self.recognize(audio.clone())
+        except Exception as error:
+            if self._awaits_words or not is_all_read():
+                raise
+            await self._report(error)  # nothing is lost, so it is not worth holding up the end
+        finally:
+            self._feed = None
+        if not is_all_read():
+            raise ServiceError("the provider ended the stream")

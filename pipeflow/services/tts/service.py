@@ -1,0 +1,211 @@
+"""The base class of text to speech."""
+
+from collections.abc import Hashable
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+import trio
+
+from pipeflow.channels import Sink
+from pipeflow.conversation.sentences import PAUSE, FlushOnPause, Sentences
+from pipeflow.frames import (
+    EndFrame,
+    Frame,
+    FrameDirection,
+    InterruptionFrame,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
+    TextFrame,
+    TTSAudioRawFrame,
+    TTSSentenceEndFrame,
+    TTSSpeakFrame,
+    TTSStartedFrame,
+    TTSStoppedFrame,
+    TTSTextFrame,
+    TTSUpdateSettingsFrame,
+    UserTextFrame,
+)
+from pipeflow.runtime.errors import logger
+from pipeflow.runtime.processor import FrameTypes
+from pipeflow.runtime.timer import Timer
+from pipeflow.services.base import Service
+from pipeflow.services.requests import Request, Results, explained
+from pipeflow.services.tts import phrases
+from pipeflow.services.tts.speech import Sound, Speech, Utterance, replay
+from pipeflow.text.sentences import SentenceSplitter
+from pipeflow.text.speakable import speakable
+from pipeflow.text.words import join_phrases
+
+
+class TTSService(Service):
+    """A provider writes `synthesize`. Text is gathered into sentences and cleaned up here."""
+
+    operation = "synthesize"
+    handles: FrameTypes = (
+        *(TextFrame, TTSSpeakFrame, TTSUpdateSettingsFrame),
+        *(LLMFullResponseStartFrame, LLMFullResponseEndFrame),
+    )
+    speaks = True
+    ignores: FrameTypes = (UserTextFrame, TTSTextFrame)
+
+    def __init__(self, *, sample_rate: int = 24_000, **options: Any) -> None:
+        super().__init__(**options)
+        self.sample_rate = sample_rate
+        self._pieces: FlushOnPause = Sentences(self, Sink(self._speak))
+        self._in_speech = self._has_prepared_apology = False
+        # Speaking on after a lost sentence could change what the reply means.
+        self._has_failed = False
+        # Where a TTSSpeakFrame's text meets a response's, neither brings the space between them.
+        self._at_seam, self._last_sentence = False, ""
+        # Text outside an LLM response has no frame to end it, so a pause does.
+        self._loose_text = Timer(self, self._end_speech, interruptible=True)
+        # Speaking is the reply even when the text that asked for it survives interruptions.
+        self._synthesis = trio.CancelScope()
+
+    def synthesize(self, text: str) -> Results[Sound]:
+        """Yield one sentence as 16-bit mono PCM at `sample_rate`, with any word timings."""
+        raise NotImplementedError(f"{self.name} must define synthesize()")
+
+    async def prepare(self, phrase: str) -> None:
+        """Put `phrase` in the cache now, so that even its first use has no delay."""
+        for _, spoken in _sentences_of(phrase):
+            if self._identity() and not phrases.cache.get(self._cache_key(spoken)):
+                request = Request(partial(self._caching, Utterance(spoken)), characters=len(spoken))
+                await self._carry_out(request, measures=False)
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, InterruptionFrame):
+            self._synthesis.cancel()
+            self._pieces.reset()
+            self._loose_text.cancel()
+            self._pieces.in_response = self._in_speech = self._has_failed = False
+        elif isinstance(frame, TTSSpeakFrame):
+            return await self._say(frame.text)
+        elif isinstance(frame, TTSUpdateSettingsFrame):
+            await self._apply_settings(frame.settings)
+        elif direction is FrameDirection.UPSTREAM or isinstance(
+            frame, UserTextFrame | TTSTextFrame
+        ):
+            pass
+        elif isinstance(frame, TextFrame):
+            if not self._pieces.in_response:
+                self._loose_text.cancel()
+            await self._pieces.send(frame.text)
+            if frame.is_whole:
+                await self._pieces.flush()
+            if not self._pieces.in_response:
+                self._loose_text.set(PAUSE)
+            return
+        elif isinstance(frame, LLMFullResponseStartFrame | LLMFullResponseEndFrame | EndFrame):
+            await self._end_speech()
+            self._pieces.in_response = isinstance(frame, LLMFullResponseStartFrame)
+        await self.push_frame(frame, direction)
+
+    async def _say(self, text: str) -> None:
+        if not self._pieces.in_response:
+            await self._end_speech()
+        self._at_seam = True
+        for sentence, spoken in _sentences_of(text):
+            await self._speak_whole(sentence, spoken, is_fixed=True)
+        self._at_seam = True
+        if not self._pieces.in_response:
+            await self._end_speech()
+
+    async def _end_speech(self) -> None:
+        self._loose_text.cancel()
+        await self._pieces.flush()
+        await self._finish_utterance()
+        self._has_failed = False
+        if self._in_speech:
+            self._in_speech = False
+            await self.push_frame(TTSStoppedFrame())
+
+    async def _finish_utterance(self) -> None:
+        """Wait for speech that is being made in the background. Here there is none."""
+
+    async def _speak(self, sentence: str) -> None:
+        if spoken := speakable(sentence):
+            await self._speak_whole(sentence, spoken, is_fixed=False)
+
+    async def _speak_whole(self, sentence: str, spoken: str, *, is_fixed: bool) -> None:
+        await self._finish_utterance()
+        if self.interruption_pending or self._has_failed:
+            return
+        with trio.CancelScope() as self._synthesis:
+            await self._announce(sentence)
+            if is_fixed and await self._replay(spoken):
+                return
+            await self._deliver(Utterance(spoken), is_fixed=is_fixed)
+
+    async def _announce(self, text: str, *, continues: bool = False) -> None:
+        if self._in_speech and self._at_seam and not text[0].isspace():
+            text = join_phrases([self._last_sentence, text]).removeprefix(self._last_sentence)
+        self._last_sentence, self._at_seam = text.strip(), False
+        if not self._in_speech:
+            self._in_speech = True
+            await self.push_frame(TTSStartedFrame())
+        unheard = TTSTextFrame(text)
+        unheard.interruptible, unheard.continues = True, continues
+        await self.push_frame(unheard)
+
+    def _sounds_of(self, utterance: Utterance) -> Results[Sound]:
+        return self.synthesize(utterance.text)
+
+    async def _deliver(self, utterance: Utterance, *, is_fixed: bool = False) -> None:
+        voice = self._caching if is_fixed and self._identity() else self._sounds_of
+        self._has_failed = not await self._consume(
+            Speech(utterance, voice, self.sample_rate, self.push_frame)
+        )
+        await self.push_frame(TTSSentenceEndFrame(complete=not self._has_failed))
+        if self._has_failed:
+            await self._apologize()
+        elif self.pipeline and self._identity() and not self._has_prepared_apology:
+            self._has_prepared_apology = True  # while it works, since it is for when it doesn't
+            self.start_task(self._prepare_apology, daemon=True)
+
+    def _cache_key(self, spoken: str) -> Hashable:
+        return self._identity(), self.sample_rate, spoken
+
+    async def _caching(self, utterance: Utterance) -> Results[Sound]:
+        key, sounds = self._cache_key(utterance.text), list[Sound]()
+        async with aclosing(self._sounds_of(utterance)) as results:
+            async for result in results:
+                sounds += [result] if isinstance(result, Sound) else []
+                yield result
+        has_audio = any(each for each in sounds if isinstance(each, bytes))
+        if has_audio and key == self._cache_key(utterance.text):  # the voice is still the same
+            phrases.cache.put(key, sounds)
+
+    async def _replay(self, spoken: str) -> bool:
+        if not (sounds := phrases.cache.get(self._cache_key(spoken))):
+            return False
+        speech = Speech(Utterance(spoken), lambda _: replay([]), self.sample_rate, self.push_frame)
+        for sound in sounds:
+            await speech.take(sound)
+        await speech.finish()
+        await self.push_frame(TTSSentenceEndFrame())
+        return True
+
+    async def _prepare_apology(self) -> None:
+        try:
+            await self.prepare(self._apology or "")
+        except Exception as error:
+            logger.warning("%s: the apology is not ready: %s", self.name, explained(error))
+
+    async def _apologize(self) -> None:
+        sentences = _sentences_of(self._apology or "")
+        if not all(phrases.cache.get(self._cache_key(spoken)) for _, spoken in sentences):
+            tone = phrases.trouble_tone(self.sample_rate)
+            return await self.push_frame(TTSAudioRawFrame(tone, self.sample_rate))
+        self._at_seam = True
+        for sentence, spoken in sentences:
+            await self._announce(sentence)
+            await self._replay(spoken)
+
+
+def _sentences_of(text: str) -> list[tuple[str, str]]:
+    """Each sentence that has something to say, as written and as spoken."""
+    splitter = SentenceSplitter()
+    sentences = [*splitter.feed(text), *splitter.flush()]
+    return [(each, spoken) for each in sentences if (spoken := speakable(each))]

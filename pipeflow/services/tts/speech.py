@@ -1,0 +1,126 @@
+"""Text on its way to a provider, and the audio and word timings that come back."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+from attrs import frozen
+
+from pipeflow.frames import Frame, TTSAudioRawFrame, TTSWordTimingFrame
+from pipeflow.services.requests import Request, Results, ServiceError
+from pipeflow.text.words import WordAligner
+
+# Audio this far past the last timed word may hold words that have not been reported.
+UNTIMED = 0.4
+
+
+@frozen
+class WordTiming:
+    """`word` ends `end` seconds into the audio of its request."""
+
+    word: str
+    end: float
+
+
+Sound = bytes | WordTiming
+
+
+class Utterance:
+    """Text to be spoken in one go, which may still be growing."""
+
+    def __init__(self, text: str, *, is_closed: bool = True) -> None:
+        self.text, self.is_closed = text, is_closed
+        self._listener: Callable[[str | None], object] | None = None
+
+    @contextmanager
+    def forwarding_to(self, listener: Callable[[str | None], object]) -> Iterator[None]:
+        """Call `listener` with the text so far, with each later piece, and with None at the end."""
+        if self.text:
+            listener(self.text)
+        if self.is_closed:
+            listener(None)
+        self._listener = listener
+        try:
+            yield
+        finally:
+            self._listener = None
+
+    def add(self, text: str) -> None:
+        self.text += text
+        if self._listener:
+            self._listener(text)
+
+    def close(self) -> None:
+        was_closed, self.is_closed = self.is_closed, True
+        if self._listener and not was_closed:
+            self._listener(None)
+
+
+async def replay(sounds: list[Sound]) -> Results[Sound]:
+    for sound in sounds:
+        yield sound
+
+
+class Speech(Request[Sound]):
+    """Turns results into frames. After a cut it can go on from the last word that has audio."""
+
+    def __init__(
+        self,
+        utterance: Utterance,
+        voice: Callable[[Utterance], Results[Sound]],
+        sample_rate: int,
+        push: Callable[[Frame], Awaitable[None]],
+    ) -> None:
+        super().__init__(self._attempt)
+        self._utterance, self._voice = utterance, voice
+        self._sample_rate, self._push = sample_rate, push
+        self._half_sample = b""
+        self._seconds = self._resumed_at = 0.0
+        self._voiced: list[WordTiming] = []
+        self._ahead_of_audio: deque[WordTiming] = deque()
+
+    def _attempt(self) -> Results[Sound]:
+        utterance = self._utterance
+        return replay([]) if utterance.is_closed and not utterance.text else self._voice(utterance)
+
+    @property
+    def usage(self) -> dict[str, float]:
+        return {"characters": len(self._utterance.text)}
+
+    async def take(self, result: Sound) -> None:
+        audio = b""
+        if isinstance(result, WordTiming):
+            self._ahead_of_audio.append(result)
+        else:
+            audio = self._half_sample + result
+            whole = len(audio) & ~1
+            audio, self._half_sample = audio[:whole], audio[whole:]
+            self._seconds += whole / 2 / self._sample_rate
+        await self._push_timings(self._seconds - self._resumed_at + 1e-6)
+        if audio:
+            await self._push(TTSAudioRawFrame(audio, self._sample_rate))
+
+    async def _push_timings(self, until: float) -> None:
+        while self._ahead_of_audio and self._ahead_of_audio[0].end <= until:
+            self._voiced.append(timing := self._ahead_of_audio.popleft())
+            await self._push(TTSWordTimingFrame(timing.word, self._resumed_at + timing.end))
+
+    async def finish(self) -> None:
+        if self._seconds == self._resumed_at and self._utterance.text:
+            raise ServiceError("a sentence came back with no audio", transient=True)
+        await self._push_timings(float("inf"))
+
+    def rewind(self) -> bool:
+        if seconds := self._seconds - self._resumed_at:
+            timed = self._voiced[-1].end if self._voiced else 0.0
+            if not self._ahead_of_audio and seconds - timed > UNTIMED:
+                return False
+            aligner = WordAligner(self._utterance.text)
+            covered = [aligner.advance(each.word) for each in self._voiced]
+            if covered and not covered[-1]:  # such as half of a number
+                return False
+            self._utterance.text = aligner.rest.lstrip()
+        self._half_sample, self._resumed_at = b"", self._seconds
+        self._voiced.clear()
+        self._ahead_of_audio.clear()
+        return True

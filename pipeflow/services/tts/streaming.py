@@ -1,0 +1,121 @@
+"""The base class of text to speech that takes more text while it speaks."""
+
+from typing import Any
+
+import trio
+
+from pipeflow.channels import Regroup, Sink
+from pipeflow.conversation.sentences import FlushOnPause
+from pipeflow.frames import (
+    CancelFrame,
+    EndFrame,
+    ErrorFrame,
+    Frame,
+    FrameDirection,
+    InterruptionFrame,
+    LLMFullResponseEndFrame,
+    SystemFrame,
+    TextFrame,
+    TTSTextFrame,
+    UserTextFrame,
+)
+from pipeflow.runtime.timer import Timer
+from pipeflow.services.requests import Results
+from pipeflow.services.tts.service import TTSService
+from pipeflow.services.tts.speech import Sound, Utterance
+from pipeflow.text.speakable import speakable
+from pipeflow.text.word_stream import SpokenWordSplitter
+from pipeflow.text.words import join_phrases
+
+# Providers give up on an utterance about a second after its last audio, so it is closed sooner.
+TEXT_PAUSE = 0.7
+# In characters. It bounds the audio that a provider can send ahead of playback.
+LONGEST_UTTERANCE = 1000
+
+
+class StreamingTTSService(TTSService):
+    """A provider writes `stream`. A reply is one utterance, so its sentences flow into each other.
+
+    With `by_word`, text goes to the provider a word at a time, and not a sentence at a time.
+    """
+
+    # Any ordered frame has to wait for the audio of the text before it.
+    handles = (Frame,)
+    ignores = (SystemFrame, ErrorFrame, UserTextFrame, TTSTextFrame)
+
+    def __init__(self, *, by_word: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        self.by_word = by_word
+        if by_word:
+            words = Regroup(SpokenWordSplitter(), Sink(self._speak))
+            self._pieces = FlushOnPause(self, words, lambda: False)
+        self._utterance: Utterance | None = None
+        self._spoken = trio.Event()
+        self._pause = Timer(self, self._finish_utterance, interruptible=True, awaits_input=True)
+
+    def stream(self, utterance: Utterance) -> Results[Sound]:
+        """Yield 16-bit mono PCM at `sample_rate`, and word timings, until `utterance` is said."""
+        raise NotImplementedError(f"{self.name} must define stream()")
+
+    def synthesize(self, text: str) -> Results[Sound]:
+        return self.stream(Utterance(text))
+
+    def _sounds_of(self, utterance: Utterance) -> Results[Sound]:
+        return self.stream(utterance)
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, InterruptionFrame | CancelFrame):
+            self._utterance = None
+            self._pause.cancel()
+        elif direction is FrameDirection.DOWNSTREAM and not isinstance(frame, _KEEPS_UTTERANCE):
+            await self._finish_utterance()
+        await super().process_frame(frame, direction)
+
+    async def _speak(self, text: str) -> None:
+        utterance = self._utterance
+        # A word needs one before it, or "+" and "-" would be taken for bullets.
+        is_inside_line = self.by_word and self._in_speech and text[0].isspace()
+        if not (spoken := speakable("a" + text)[2:] if is_inside_line else speakable(text)):
+            return
+        spoken = join_phrases([spoken, "a"]).removesuffix(
+            "a"
+        )  # with a space, if the script has them
+        if utterance and not utterance.is_closed and len(utterance.text) < LONGEST_UTTERANCE:
+            if self.interruption_pending:
+                return
+            utterance.add(spoken)
+            await self._announce(text, continues=True)
+        else:
+            await self._finish_utterance()
+            if self.interruption_pending or self._has_failed:
+                return
+            await self._announce(text)
+            if self.interruption_pending:
+                return
+            self._utterance, self._spoken = Utterance(spoken, is_closed=False), trio.Event()
+            self.start_task(
+                self._deliver_growing, self._utterance, self._spoken, interruptible=True
+            )
+        self._pause.set(TEXT_PAUSE)
+
+    async def _deliver_growing(self, utterance: Utterance, spoken: trio.Event) -> None:
+        try:
+            await self._deliver(utterance)
+        finally:
+            spoken.set()
+
+    async def _report(self, error: Exception, *, fatal: bool = False) -> None:
+        if self._utterance:
+            self._utterance.close()
+        await super()._report(error, fatal=fatal)
+
+    async def _finish_utterance(self) -> None:
+        if utterance := self._utterance:
+            self._pause.cancel()
+            utterance.close()
+            await self._spoken.wait()
+            self._utterance = None
+
+
+# The ends of a response and of the pipeline first flush their text into it.
+_KEEPS_UTTERANCE = TextFrame | LLMFullResponseEndFrame | EndFrame | SystemFrame | ErrorFrame

@@ -1,0 +1,1 @@
+"""HTTP and WebSockets, written once for every hosted provider."""

@@ -1,0 +1,39 @@
+"""The base class of services that a provider hosts."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar
+
+from pipeflow.runtime.wiring import stand_in_for
+from pipeflow.services.base import Service
+from pipeflow.services.wire.endpoint import API, Endpoint
+from pipeflow.services.wire.messages import Json
+
+
+class HostedService(Service):
+    """Goes ahead of the base for its kind. `extra` is passed through to the provider."""
+
+    api: ClassVar[API]
+    setting_names: ClassVar[tuple[str, ...]] = ("model", "extra")
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        extra: Json | None = None,
+        connect_timeout: float = 5.0,
+        timeout: float = 10.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(timeout=timeout, **options)
+        self.provider, self.model, self.extra = self.api.name, model, dict(extra or {})
+        self.endpoint = Endpoint(self.api, base_url, api_key, headers, connect_timeout)
+        stand_ins = stand_in_for.get()
+        if (variable := self.endpoint.missing_key) and not (stand_ins and stand_ins.covers(self)):
+            raise ValueError(f"{self.name} needs a key: set {variable}, or pass api_key")
+
+    def _identity(self) -> Hashable:
+        settings = repr([getattr(self, name) for name in self.setting_names])
+        return type(self).__qualname__, self.endpoint.identity, settings

@@ -1,0 +1,61 @@
+"""Providers' JSON, to and from attrs classes. Whatever doesn't fit is transient trouble."""
+
+import json
+from typing import Any, TypeVar
+
+from cattrs import Converter
+
+from pipeflow.services.requests import ServiceError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+_converter = Converter(detailed_validation=False)
+
+
+def _exactly(value: Any, kind: type) -> Any:
+    """cattrs would make the text "None" of a null."""
+    if type(value) is not kind:
+        raise TypeError
+    return value
+
+
+_converter.register_structure_hook(str, _exactly)
+
+
+def malformed() -> ServiceError:
+    return ServiceError("the provider sent a malformed message", transient=True)
+
+
+def decode(text: str | bytes) -> Json:
+    try:
+        message: Json = _exactly(json.loads(text), dict)
+    except (ValueError, TypeError, RecursionError):
+        raise malformed() from None
+    return message
+
+
+def read_as(kind: type[T], message: Any) -> T:
+    """Keys that `kind` lacks are ignored, since providers add new ones."""
+    try:
+        return _converter.structure(message, kind)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+        raise malformed() from None
+
+
+def encode(message: Json) -> bytes:
+    # Half a surrogate pair has no UTF-8, and providers refuse its JSON escape.
+    return json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def merged(message: Json, extra: Json) -> Json:
+    """Lay pass-through options over a message, at any depth. None takes a key out."""
+    result = dict(message)
+    for name, value in extra.items():
+        if value is None:
+            result.pop(name, None)
+        elif isinstance(value, dict) and isinstance(result.get(name), dict):
+            result[name] = merged(result[name], value)
+        else:
+            result[name] = value
+    return result
