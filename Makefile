@@ -23,4 +23,4 @@ $(UV):
 	.tools/bin/pip install --quiet uv==0.14.0
 
 bench: setup
-	$(UV) run --no-sync --with pipecat-ai==1.15.0 --with uvloop python benchmarks/compare.py
+	$(UV) run --no-sync --with 'pipecat-ai[anthropic,websocket]==1.15.0' --with uvloop python benchmarks/compare.py

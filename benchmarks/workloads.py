@@ -1,4 +1,7 @@
-"""CPU microseconds for each workload on one library, as a line of JSON. `compare.py` runs it."""
+"""CPU microseconds for each workload on one library, as a line of JSON. `compare.py` runs it.
+
+Arguments: the library, the port of `provider.py`, and text that a workload's name must hold.
+"""
 
 import importlib
 import json
@@ -10,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import anyio
+from provider import RESPONSES
 
 PIPECAT_MODULES = (
     "frames.frames",
@@ -164,6 +168,43 @@ def response(length: int) -> Callable[[], list[Any]]:
     return lambda: [start(), *tokens(length), end(), Flag()]
 
 
+def hosted_llm(provider: str) -> Any:
+    url = f"http://127.0.0.1:{sys.argv[2]}"
+    module = f"services.{provider.lower()}"
+    module = f"pipecat.{module}.llm" if is_pipecat else f"pipeflow.{module}"
+    service = getattr(importlib.import_module(module), f"{provider}LLMService")
+    if is_pipecat and provider == "Anthropic":
+        client = importlib.import_module("anthropic").AsyncAnthropic(api_key="key", base_url=url)
+        return service(api_key="key", client=client)
+    return service(api_key="key", base_url=url + "/v1", **({} if is_pipecat else {"model": "m"}))
+
+
+class Tally(Relay):
+    tokens = 0
+
+    async def process_frame(self, frame: Any, direction: Any) -> None:
+        self.tokens += isinstance(frame, lib.LLMTextFrame)
+        await super().process_frame(frame, direction)
+
+
+async def from_socket(provider: str, response: str) -> float:
+    """Seconds for each token, with the cost of its request shared among them."""
+    count, tally = RESPONSES[response][0], Tally()
+    repeats = max(400 // count, 1)
+    async with running([hosted_llm(provider), tally]) as send:
+
+        async def ask() -> None:
+            context = lib.LLMContext([{"role": "user", "content": response}])
+            await send([lib.LLMContextFrame(context), Flag()])
+
+        await ask()  # connects
+        began = time.process_time()
+        for _ in range(repeats):
+            await ask()
+        assert tally.tokens == (repeats + 1) * count
+        return (time.process_time() - began) / (repeats * count)
+
+
 WORKLOADS: dict[str, tuple[Any, ...]] = {
     "Frame through ten stages, in a burst": (cost, relays, lambda: tokens(5000), 1),
     "Frame through ten stages, one at a time": (cost, relays, lambda: tokens(1), 2000),
@@ -174,12 +215,17 @@ for feature, make in FEATURES.items():
     for length in (40, 4000):
         call = (cost, lambda make=make: [make()], response(length), 4000 // length)
         WORKLOADS[f"{feature}, a token of {length:,}"] = call
+for provider in ("OpenAI", "Anthropic"):
+    for name in RESPONSES:
+        WORKLOADS[f"{provider}, socket to frame, a token of {name}"] = (from_socket, provider, name)
 
 Event = importlib.import_module("asyncio" if is_pipecat else "trio").Event
 backend: dict[str, Any] = (
     {"backend_options": {"use_uvloop": True}} if is_pipecat else {"backend": "trio"}
 )
 seconds = {
-    name: min(anyio.run(*call, **backend) for _ in range(3)) for name, call in WORKLOADS.items()
+    name: min(anyio.run(*call, **backend) for _ in range(3))
+    for name, call in WORKLOADS.items()
+    if sys.argv[3] in name
 }
 print(json.dumps({name: each * 1e6 for name, each in {**seconds, "Import": import_time}.items()}))

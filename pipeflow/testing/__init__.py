@@ -5,7 +5,7 @@ from pipeflow.testing.caller import Caller
 from pipeflow.testing.calls import Call, ToolUse, chat, simulate_call
 from pipeflow.testing.frames import FrameLog, FrameRun, Pause, run_frames
 from pipeflow.testing.matching import At, assert_frames
-from pipeflow.testing.services import ScriptedLLM, ScriptedSTT, ScriptedTTS
+from pipeflow.testing.services import ScriptedLLM, ScriptedStreamingTTS, ScriptedSTT, ScriptedTTS
 
 __all__ = [
     "At",
@@ -16,6 +16,7 @@ __all__ = [
     "Pause",
     "ScriptedLLM",
     "ScriptedSTT",
+    "ScriptedStreamingTTS",
     "ScriptedTTS",
     "ToolCall",
     "ToolUse",

@@ -1,5 +1,6 @@
 """Services that follow a script, on the real base classes."""
 
+import math
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.frames.messages import Message, text_of
 from pipeflow.services.base import ServiceError
 from pipeflow.services.llm import LLMService, TokenUsage
+from pipeflow.services.requests import Results
 from pipeflow.services.stt import SegmentedSTTService
-from pipeflow.services.tts import TTSService, WordTiming
+from pipeflow.services.tts import StreamingTTSService, TTSService, Utterance, WordTiming
 from pipeflow.testing import speech
 
 Piece = str | ToolCall | Exception
@@ -105,16 +107,35 @@ class ScriptedTTS(TTSService):
         self._gap = speech.silence(seconds_per_word - self._sounding)
         self.sentences: list[str] = []
 
-    async def synthesize(self, text: str) -> AsyncGenerator[bytes | WordTiming, None]:
+    async def synthesize(self, text: str) -> Results[bytes | WordTiming]:
         self.sentences.append(text)
         await _take(self._delay)
-        audio = bytearray()
-        for word in speech.words_of(text):
+        for sound in self._sounds(speech.words_of(text), 0.0):
+            yield sound
+
+    def _sounds(self, words: list[str], start: float) -> list[bytes | WordTiming]:
+        audio, timings = bytearray(), []
+        for word in words:
             audio += speech.sound_of(word, self._sounding)
-            if self._word_timings:
-                yield WordTiming(word.strip(), len(audio) / 2 / self.sample_rate)
+            timings.append(WordTiming(word.strip(), start + len(audio) / 2 / self.sample_rate))
             audio += self._gap
-        yield bytes(audio)
+        return [*(timings if self._word_timings else ()), bytes(audio)]
+
+
+class ScriptedStreamingTTS(StreamingTTSService, ScriptedTTS):
+    """Takes text while it speaks. `sentences` has the whole text of each utterance."""
+
+    async def stream(self, utterance: Utterance) -> Results[bytes | WordTiming]:
+        send, pieces = trio.open_memory_channel[str | None](math.inf)
+        seconds, position = 0.0, len(self.sentences)
+        self.sentences.append("")
+        with utterance.forwarding_to(send.send_nowait):
+            await _take(self._delay)
+            while piece := await pieces.receive():
+                self.sentences[position] = utterance.text.strip()
+                for sound in self._sounds(speech.words_of(piece), seconds):
+                    seconds += len(sound) / 2 / self.sample_rate if isinstance(sound, bytes) else 0
+                    yield sound
 
 
 def snapshot(context: LLMContext) -> list[Message]:

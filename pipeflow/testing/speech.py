@@ -12,8 +12,9 @@ SAMPLE_RATE = 8000
 SECONDS_PER_WORD = 0.5
 SOUNDING = 0.8  # the share of a word's time that is sound
 
-# Neither marker can occur in UTF-8.
-_MARKED_WORD = re.compile(b"\xfe([^\xfe\xff]*)\xff")
+# Neither marker can occur in UTF-8, and the first is too long for real audio to have by chance.
+_OPENING = b"\xfe\xfd\xfc\xfb\xfa"
+_MARKED_WORD = re.compile(_OPENING + b"([^\xfe\xff]*)\xff")
 
 
 def silence(seconds: float) -> bytes:
@@ -26,7 +27,7 @@ def words_of(text: str) -> list[str]:
 
 
 def sound_of(word: str, seconds: float) -> bytes:
-    marked = b"\xfe" + word.encode() + b"\xff"
+    marked = _OPENING + word.encode() + b"\xff"
     marked = b"\x10" * (len(marked) % 2) + marked
     return marked.rjust(len(silence(seconds)), b"\x10")
 

@@ -16,6 +16,7 @@ from pipeflow import (
     MetricsFrame,
     PipelineError,
     PipelineParams,
+    TTSSpeakFrame,
     open_pipeline,
 )
 from pipeflow.services.base import ServiceError
@@ -57,14 +58,19 @@ async def test_an_interruption_closes_the_provider_at_once():
     [
         (["Half", OSError("key=abc")], {}, "the provider raised OSError"),
         (ServiceError("overloaded"), {}, "overloaded"),
-        (" ", {}, "the response had neither text nor a tool call"),
+        (" ", {"retries": 0}, "the response had neither text nor a tool call"),
         ("Slow words", {"token_delay": 4, "timeout": 3}, "no answer for 3 s"),
     ],
 )
-async def test_trouble_is_one_error_and_the_response_is_closed(response, options, error):
+async def test_trouble_is_one_error_and_the_response_is_closed_with_an_apology(
+    response, options, error
+):
     run = await run_frames(ScriptedLLM([response], **options), [ASK])
     assert run.upstream == [ErrorFrame(error)]
-    assert run.downstream[-1] == LLMFullResponseEndFrame()
+    assert run.downstream[-2:] == [
+        LLMFullResponseEndFrame(),
+        TTSSpeakFrame(PipelineParams().apology),
+    ]
 
 
 async def test_a_provider_can_call_its_trouble_fatal():

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import trio
+from listening import Listener, speaking
 from stages import make_agent, said
 
 from pipeflow import (
@@ -8,6 +9,8 @@ from pipeflow import (
     InputAudioRawFrame,
     InterimTranscriptionFrame,
     PipelineError,
+    PipelineParams,
+    STTUpdateSettingsFrame,
     TranscriptionFrame,
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
@@ -77,16 +80,20 @@ async def test_words_spoken_up_to_a_hang_up_are_kept():
     assert (said(call.messages), call.requests) == ([("user", "Cancel my order")], [])
 
 
-async def test_a_failed_transcription_is_reported_and_the_next_turn_works():
+async def test_a_failed_transcription_is_reported_and_apologised_for_and_the_next_turn_works():
     async def script(caller):
         await caller.say("Lost")
-        await caller.wait(2)
+        await caller.listen()
         await caller.say("Again")
         await caller.listen()
 
     stt = ScriptedSTT([OSError()])
     call = await simulate_call(make_agent(ScriptedLLM(["Ok."]), stt=stt), script)
-    assert said(call.messages) == [("user", "Again"), ("assistant", "Ok.")]
+    assert said(call.messages) == [
+        ("assistant", PipelineParams().apology),
+        ("user", "Again"),
+        ("assistant", "Ok."),
+    ]
     assert call.errors == [ErrorFrame("the provider raised OSError")]
 
 
@@ -114,7 +121,7 @@ async def test_a_stream_gets_all_the_audio_converted_and_has_its_last_word(failu
     run = await run_frames(Streaming(failures), sound(1, 100, rate=48000, channels=2))
     assert run.downstream.of(InterimTranscriptionFrame)
     assert run.downstream.of(TranscriptionFrame) == [TranscriptionFrame("16000 samples")]
-    assert len(run.upstream) == failures
+    assert not run.upstream
 
 
 async def test_a_stream_that_keeps_failing_is_fatal():
@@ -132,3 +139,37 @@ async def test_trouble_after_the_last_audio_does_not_fail_the_call():
 
     run = await run_frames(Abrupt(), sound(1, 0))
     assert (run.upstream, run.duration) == ([ErrorFrame("the provider raised ConnectionError")], 0)
+
+
+@pytest.mark.parametrize("fault", ["drop", "stall"])
+async def test_a_new_connection_gets_the_speech_that_has_no_transcript_and_no_more(fault):
+    stt = Listener({4: fault}, timeout=2)
+    frames = [*speaking("One two"), Pause(1), *speaking("three four five"), Pause(9)]
+    run = await run_frames(stt, frames)
+    assert (run.downstream.texts, stt.connections) == (["One two", "three four five"], 2)
+    assert not run.upstream
+
+
+async def test_a_stream_that_never_answers_is_fatal_however_long_each_connection_lasts():
+    with pytest.raises(PipelineError, match="no answer for 20 s"):
+        await run_frames(Listener(always="stall"), [*speaking("Hello"), Pause(600)])
+
+
+async def test_silence_is_not_kept_for_a_new_connection():
+    stt = Listener({1: "drop"})
+    quiet = [InputAudioRawFrame(bytes(16000), 8000), Pause(1)] * 300
+    await run_frames(stt, [*quiet, *speaking("Hello")])
+    assert 0 < stt.seconds_read < 7
+
+
+async def test_new_settings_reconnect_in_the_middle_of_speech_and_lose_nothing():
+    start, first, *rest = speaking("One two three")
+    change = STTUpdateSettingsFrame({"language": "fr"})
+    run = await run_frames(stt := Listener(), [start, first, Pause(0.1), change, *rest])
+    assert (run.downstream.texts, stt.languages) == (["One two three"], [None, "fr"])
+
+
+async def test_an_unknown_setting_is_reported_and_changes_nothing():
+    run = await run_frames(stt := Listener(), [STTUpdateSettingsFrame({"language": "fr", "x": 1})])
+    assert run.upstream == [ErrorFrame("Listener has no setting 'x'; it has: language")]
+    assert stt.language is None

@@ -109,7 +109,7 @@ class Fallback(Service, Generic[S]):
                             break
                         yield result
                         if not isinstance(result, TokenUsage):
-                            has_begun |= bool(result)
+                            has_begun |= bool(result.strip() if isinstance(result, str) else result)
                             seconds = service.stall_timeout
                             due = trio.current_time() + seconds
                 if not has_begun:

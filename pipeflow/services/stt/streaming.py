@@ -126,7 +126,7 @@ class STTService(BaseSTTService):
             unread = feed.statistics().current_buffer_used
             if unread > MAX_WAITING_CHUNKS:
                 await self.push_error("the provider has stopped taking audio", fatal=True)
-            elif unread == 1:  # the provider is keeping up
+            elif unread <= 1:  # the provider is keeping up
                 kept = KEPT_SPEECH if self._awaits_words else KEPT_SILENCE
                 backlog.drop_before(backlog.end - 2 * kept * self.sample_rate)
 
