@@ -1,6 +1,7 @@
 """Real-time voice and multimodal agents on trio."""
 
 from pipeflow import frames
+from pipeflow.bridge import run_asyncio, run_trio
 from pipeflow.conversation.aggregator import LLMContextAggregator
 from pipeflow.conversation.assistant import LLMAssistantAggregator, LLMAssistantAggregatorParams
 from pipeflow.conversation.context import LLMContext
@@ -15,11 +16,13 @@ from pipeflow.conversation.text_aggregators import (
     SimpleTextAggregator,
 )
 from pipeflow.conversation.text_processors import LLMTextProcessor, StatelessTextTransformer
+from pipeflow.conversation.tools.context import ToolContext
 from pipeflow.conversation.transcript import TurnAwareTranscriptProcessor
 from pipeflow.conversation.trimming import ContextTrimmer
 from pipeflow.conversation.user import LLMUserAggregator, LLMUserAggregatorParams
 from pipeflow.conversation.vision import VisionImageFrameAggregator
 from pipeflow.frames import *  # noqa: F403
+from pipeflow.functions.tools import ToolError, tool
 from pipeflow.runtime.adapter import ChannelProcessor
 from pipeflow.runtime.errors import PipelineError
 from pipeflow.runtime.filter import FrameFilter
@@ -62,10 +65,15 @@ __all__ = [
     "SimpleTextAggregator",
     "StatelessTextTransformer",
     "Timer",
+    "ToolContext",
+    "ToolError",
     "TurnAwareTranscriptProcessor",
     "UserResponseAggregator",
     "VisionImageFrameAggregator",
     "WorkerRunner",
     "open_pipeline",
+    "run_asyncio",
+    "run_trio",
+    "tool",
 ]
 __all__ += frames.__all__

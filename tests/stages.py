@@ -90,9 +90,16 @@ def said(messages):
     return [(message["role"], message["content"]) for message in messages]
 
 
-def make_agent(llm, *, stt=None, tts=None, greeting=None, assistant_first=False, extra=()):
+def named(*names):
+    """Schemas that offer tools whose functions are registered."""
+    return [{"type": "function", "function": {"name": name}} for name in names]
+
+
+def make_agent(
+    llm, *, stt=None, tts=None, greeting=None, assistant_first=False, extra=(), tools=()
+):
     async def agent(transport):
-        user, assistant = LLMContextAggregatorPair(LLMContext())
+        user, assistant = LLMContextAggregatorPair(LLMContext(tools=tools))
         speaking = [tts or ScriptedTTS(), transport.output(), *extra]
         rest = [assistant, *speaking] if assistant_first else [*speaking, assistant]
         stages = [transport.input(), stt or ScriptedSTT(), user, llm, *rest]

@@ -16,8 +16,9 @@ LAYERS = [
     {"__init__"},
     {"conversation"},
     {"runtime"},
-    {"channels", "text", "audio"},
+    {"channels", "bridge", "text", "audio"},
     {"frames", "extras"},
+    {"functions"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
@@ -54,8 +55,9 @@ def test_imports_point_down():
 
 def test_logic_takes_its_time_from_trio_alone():
     """P10."""
-    for _, path, nodes in modules():
-        used = {name.split(".")[0] for name in imports(nodes)}
+    for part, path, nodes in modules():
+        allowed = {"uuid.UUID", "asyncio"} if part == "bridge" else {"uuid.UUID"}
+        used = {name.split(".")[0] for name in set(imports(nodes)) - allowed}
         assert not used & {"time", "asyncio", "random", "uuid"}, path
 
 
@@ -66,7 +68,9 @@ def run_python(code):
 def test_importing_pipeflow_loads_nothing_heavy():
     loaded = run_python("import sys, pipeflow; print(*sys.modules)").stdout.split()
     assert "pipeflow.runtime.stage" in loaded
-    assert not {"numpy", "httpx", "cattrs"} & set(loaded)
+    assert not {"numpy", "httpx", "cattrs", "websockets", "asyncio", "docstring_parser"} & set(
+        loaded
+    )
 
 
 @pytest.mark.parametrize(

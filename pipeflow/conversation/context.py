@@ -1,5 +1,6 @@
 """The conversation so far, in a form that suits any provider."""
 
+from collections.abc import Sequence
 from copy import copy
 from os import PathLike
 from pathlib import Path
@@ -16,6 +17,7 @@ from pipeflow.frames.llm import (
 from pipeflow.frames.messages import (
     Message,
     Tool,
+    ToolSource,
     checked_message,
     checked_messages,
     checked_settings,
@@ -33,7 +35,7 @@ def _messages(messages: list[Message] | None) -> list[Message]:
     return [] if messages is None else checked_messages(messages)
 
 
-def _tools(tools: list[Tool] | None) -> list[Tool]:
+def _tools(tools: Sequence[ToolSource] | None) -> list[Tool]:
     return [] if tools is None else checked_tools(tools)
 
 
@@ -43,13 +45,18 @@ def _settings(settings: dict[str, Any] | None) -> dict[str, Any]:
 
 @define(eq=False, slots=False)
 class LLMContext:
-    """Messages, tools and settings. The list given as `messages` is used, not copied."""
+    """Messages, tools and settings. The list given as `messages` is used, not copied.
+
+    A tool may be given as a function. `state` is for tools to use: no model sees it, and it is
+    not saved.
+    """
 
     messages: list[Message] = field(
         default=None, converter=_messages, repr=lambda messages: f"<{len(messages)}>"
     )
     tools: list[Tool] = field(default=None, converter=_tools, repr=lambda tools: f"<{len(tools)}>")
     settings: dict[str, Any] = field(default=None, converter=_settings)
+    state: Any = field(factory=dict, kw_only=True, repr=False)
 
     def add_message(self, message: Message) -> None:
         self.messages.append(checked_message(message))
@@ -71,8 +78,8 @@ class LLMContext:
     def get_tools(self) -> list[Tool]:
         return self.tools
 
-    def set_tools(self, tools: list[Tool]) -> None:
-        self.tools = tools
+    def set_tools(self, tools: Sequence[ToolSource]) -> None:
+        self.tools = checked_tools(tools)
 
     def get_settings(self) -> dict[str, Any]:
         return self.settings

@@ -70,7 +70,7 @@ class LLMMessagesUpdateFrame(_ContextChange):
 
 @define(slots=False)
 class LLMSetToolsFrame(_ContextChange):
-    """Replaces the tools on offer."""
+    """Replaces the tools on offer, which may be functions or schemas."""
 
     tools: list[Tool] = field(converter=checked_tools)
     applied: bool = False

@@ -6,11 +6,14 @@ Errors name keys and types, never a message's content. Keys that aren't known he
 import base64
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from pipeflow.functions.tools import Function, FunctionTool
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
+ToolSource = Tool | Function
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -66,14 +69,16 @@ def checked_messages(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def checked_tools(tools: list[Tool]) -> list[Tool]:
-    """A copy of the list. A type other than "function" is a provider's own, and is not checked."""
-    if not isinstance(tools, list | tuple):
-        raise TypeError(f"tools must be a list, not {type(tools).__name__}")
+def checked_tools(sources: Sequence[ToolSource]) -> list[Tool]:
+    """A new list, of JSON. A type other than "function" is a provider's own, and is not checked."""
+    if not isinstance(sources, list | tuple):
+        raise TypeError(f"tools must be a list, not {type(sources).__name__}")
+    tools = [FunctionTool.of(each) if callable(each) else each for each in sources]
     shape = "{'type': 'function', 'function': {'name': ...}}"
     for index, tool in enumerate(tools):
         if not isinstance(tool, dict):
-            raise TypeError(f"tools[{index}] must be a dict, {shape}, not {type(tool).__name__}")
+            kind = type(tool).__name__
+            raise TypeError(f"tools[{index}] must be a function or a dict, {shape}, not {kind}")
         if not _has_string(tool, "type"):
             raise ValueError(f"tools[{index}] needs a 'type', as in {shape}")
         if tool["type"] == "function" and not _has_string(tool.get("function"), "name"):
@@ -81,7 +86,7 @@ def checked_tools(tools: list[Tool]) -> list[Tool]:
     names = Counter(tool["function"]["name"] for tool in tools if tool["type"] == "function")
     if repeated := [name for name, count in names.items() if count > 1]:
         raise ValueError(f"more than one tool is named {repeated[0]!r}")
-    return list(tools)
+    return tools
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

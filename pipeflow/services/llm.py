@@ -6,8 +6,9 @@ from typing import Any, ClassVar, get_args
 
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import ContextChange, LLMContext
-from pipeflow.conversation.tools.runner import RegisteredTool, ToolCall, ToolRunner
+from pipeflow.conversation.tools.runner import Round, ToolCall, ToolRunner
 from pipeflow.frames import (
+    EndFrame,
     Frame,
     FrameDirection,
     HangUpFrame,
@@ -19,13 +20,17 @@ from pipeflow.frames import (
     LLMRunFrame,
     LLMTextFrame,
 )
-from pipeflow.frames.messages import Message
+from pipeflow.frames.messages import Message, Tool
+from pipeflow.functions.tools import Handler
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.timer import Timer
 from pipeflow.services.base import Service
 from pipeflow.services.requests import Request, Results, ServiceError, TokenUsage
 
 __all__ = ["LLMService", "TokenUsage", "ToolCall"]
+
+# Seconds that a caller who is speaking has to finish, once a tool has asked to end the call.
+LAST_TURN = 10.0
 
 
 class LLMService(Service):
@@ -44,8 +49,10 @@ class LLMService(Service):
         super().__init__(**options)
         self.max_tool_rounds = max_tool_rounds
         self.tool_time_after_hang_up = tool_time_after_hang_up
-        self._runner = ToolRunner(self, self._schedule_follow_up)
+        self._runner = ToolRunner(self, self._finish_round, lambda: self._has_floor)
         self._follow_up = Timer(self, self._reply, interruptible=True)
+        self._ending = Timer(self, self._end_if_asked, daemon=True)
+        self._end_reason: str | None = None
         self._rounds = 0
         self._context: LLMContext | None = None  # that of the latest request
         self._own_context: LLMContext | None = None
@@ -54,6 +61,7 @@ class LLMService(Service):
         self._has_floor = False
         self._last_response: Message | None = None
         self._was_generated_whole = self._has_untold_results = False
+        self._left_unanswered: Message | None = None  # where a follow-up was skipped
 
     def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         """Yield the response's text, piece by piece, its tool calls, and any count of tokens."""
@@ -79,18 +87,23 @@ class LLMService(Service):
         name: str,
         function: Callable[..., Any],
         *,
-        timeout: float = 30.0,
-        cancel_on_interruption: bool = False,
+        timeout: float | None = None,
+        cancel_on_interruption: bool | None = None,
     ) -> None:
-        """Run `function(**arguments)` when the model calls `name`; a sync one, in a thread."""
+        """Give a function to the tool that a context offers as a schema named `name`.
+
+        An option that is not given is the function's own from `@tool`, or the default.
+        """
         if not callable(function):
             raise TypeError(f"the tool {name!r} must be a function, not {type(function).__name__}")
-        self._runner.tools[name] = RegisteredTool(function, timeout, cancel_on_interruption)
+        options = {"timeout": timeout, "cancel_on_interruption": cancel_on_interruption}
+        given = {option: value for option, value in options.items() if value is not None}
+        self._runner.registered[name] = Handler.of(function, **given)
 
     def take_over_from(self, other: "LLMService") -> None:
         """Take `other`'s context and limits; share its tools and handlers, even later ones."""
         self._own_context = other._own_context or self._own_context
-        self._runner.tools = other._runner.tools
+        self._runner.registered = other._runner.registered
         self.max_tool_rounds = other.max_tool_rounds
         self.tool_time_after_hang_up = other.tool_time_after_hang_up
         for event in LLMService.event_signatures:
@@ -98,6 +111,8 @@ class LLMService(Service):
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, LLMContextFrame):
+            if frame.is_repeat and self._was_left_unanswered():
+                return await self._take_floor()
             self._context, self._rounds = frame.context, 0
             return await self._reply()
         if own := self._own_context:
@@ -115,8 +130,7 @@ class LLMService(Service):
                 return await self.push_frame(LLMRunFrame(), FrameDirection.UPSTREAM)
             if self._owes_answer():
                 await self._reply()
-            self._has_floor = True
-            return
+            return await self._take_floor()
         if isinstance(frame, InterruptionFrame):
             self._has_floor = False
             self._follow_up.cancel()
@@ -125,32 +139,48 @@ class LLMService(Service):
                 self._runner.finish_within(self.tool_time_after_hang_up)
         await self.push_frame(frame, direction)
 
+    async def _take_floor(self) -> None:
+        self._has_floor = True
+        await self._end_if_asked()
+
+    async def _end_if_asked(self) -> None:
+        if self._end_reason is not None:
+            await self.push_frame(EndFrame(self._end_reason))  # the drain lets a goodbye be heard
+
+    def _was_left_unanswered(self) -> bool:
+        latest = self._context.messages[-1:] if self._context else []
+        return latest == [self._left_unanswered] and not self._has_untold_results
+
     def _owes_answer(self) -> bool:
+        if self._was_left_unanswered():
+            return False
         if self._has_untold_results or self._runner.is_running:
             return self._has_untold_results
         if self._last_response is None or not self._last_response["content"]:
             return True  # none of it was heard
         # A reply that was partly heard stays cut, unless it may have been leading up to an action.
-        return bool(self._runner.tools) and not self._was_generated_whole
+        return bool(self._context and self._context.tools) and not self._was_generated_whole
 
     async def _reply(self) -> None:
         if (context := self._context) is None:
             return
         assistant = LLMAssistantAggregator.serving(context, self)
         was_speaking, self._has_floor, self._last_response = self._has_floor, True, None
+        await self._end_if_asked()
         if assistant and self.pipeline:
             assistant.request_reached_llm = True
             if was_speaking:  # the model must know what has been heard, or it would say it again
                 await assistant.wait_for_response(self.pipeline.processors_after(self))
-        if self._has_floor and not self._runner.is_waiting_at_end_of(context):
-            response: Message = {"role": "assistant", "content": None}
-            if assistant:
-                assistant.next_response = response
-            await self._respond(context, response)
+        async with self._runner.voice.turn():
+            if self._has_floor and not self._runner.is_waiting_at_end_of(context):
+                response: Message = {"role": "assistant", "content": None}
+                if assistant:
+                    assistant.next_response = response
+                await self._respond(context, response)
 
     async def _respond(self, context: LLMContext, response: Message) -> None:
         self._follow_up.cancel()  # this request holds every result so far
-        self._last_response = response
+        self._last_response, self._left_unanswered = response, None
         self._was_generated_whole = self._has_untold_results = False
         await self.emit_event("on_request", context)
         await self.push_frame(LLMFullResponseStartFrame(response))
@@ -161,25 +191,36 @@ class LLMService(Service):
             went_well = False
         elif went_well and request.calls and not self.interruption_pending:
             self._rounds += 1
-            self._runner.start(context, response, request.calls)
+            self._runner.start(context, response, request.calls, request.shown)
         self._was_generated_whole = True
         await self.push_frame(LLMFullResponseEndFrame())
         if not went_well:
             await self._apologize()
 
-    def _schedule_follow_up(self) -> None:
-        self._has_untold_results = True
-        if self._has_floor:
-            self._follow_up.set(0)
+    def _finish_round(self, round_: Round) -> None:
+        if round_.wants_follow_up:
+            self._has_untold_results = True
+            if self._has_floor:
+                self._follow_up.set(0)
+        elif round_.context.messages and self._last_response in (round_.response, None):
+            self._left_unanswered = round_.context.messages[-1]
+        if round_.end_reason is not None:
+            self._end_reason = round_.end_reason
+            self._ending.set(0 if self._has_floor else LAST_TURN)
 
 
 class _Response(Request[str | ToolCall]):
     """Text goes out as it comes. Calls wait for the end, so a response that fails runs none."""
 
     def __init__(self, llm: LLMService, context: LLMContext) -> None:
-        super().__init__(lambda: llm.generate(context))
+        super().__init__(partial(self._ask, context))
+        self.shown: list[Tool] = []
         self.calls: list[ToolCall] = []
         self._llm, self._has_text = llm, False
+
+    def _ask(self, context: LLMContext) -> Results[str | ToolCall]:
+        self.shown = list(context.tools)
+        return self._llm.generate(context)
 
     async def take(self, result: str | ToolCall) -> None:
         if isinstance(result, ToolCall):

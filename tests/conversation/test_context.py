@@ -70,7 +70,7 @@ def test_a_bad_message_fails_where_it_is_given(give, messages, cause):
     ("tools", "cause"),
     [
         (RIDE, "must be a list"),
-        ([print], "must be a dict"),
+        (["ride"], "must be a function or a dict"),
         ([{"name": "ride"}], "needs a 'type'"),
         ([RIDE, {"type": "function"}], r"tools\[1\] needs a function's 'name'"),
         ([RIDE, RIDE], "more than one tool is named 'ride'"),

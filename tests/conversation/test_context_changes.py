@@ -26,6 +26,7 @@ from pipeflow import (
     TranscriptionFrame,
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
+    tool,
 )
 from pipeflow.testing import Pause, ScriptedLLM, ScriptedTTS, ToolCall, run_frames
 
@@ -56,7 +57,7 @@ async def test_each_change_is_applied_once_from_wherever_it_comes(source, first_
     stages = [LLMContextAggregator(context) if first_is_base else user, assistant]
     stages.insert(source, Probe({Note: (pushing_upstream if source == 2 else pushing)(*CHANGES)}))
     run = await run_frames(stages, [Note()])
-    assert vars(context) == CHANGED
+    assert vars(context) == {**CHANGED, "state": {}}
     out = run.upstream if source == 2 else run.downstream[:4]
     assert [(type(each), each.applied) for each in out] == [(type(c), True) for c in CHANGES]
     assert not any(change.applied for change in CHANGES)
@@ -65,7 +66,7 @@ async def test_each_change_is_applied_once_from_wherever_it_comes(source, first_
 async def test_queued_changes_survive_an_interruption():
     user, _ = pair = LLMContextAggregatorPair(LLMContext(settings={"seed": 1}))
     await run_frames([Probe({Note: 5}), user], [Note(), *CHANGES, Pause(1), InterruptionFrame()])
-    assert vars(pair.context) == CHANGED
+    assert vars(pair.context) == {**CHANGED, "state": {}}
 
 
 @pytest.mark.parametrize("frame", [LLMMessagesUpdateFrame([HURRY], run_llm=True), LLMRunFrame()])
@@ -132,7 +133,7 @@ async def test_messages_can_be_replaced_during_a_tool_and_speech(replacement, ex
 
     user, assistant = pair = LLMContextAggregatorPair()
     llm = ScriptedLLM([["Let me look that up.", ToolCall("look")], "Done."])
-    llm.register_function("look", look)
+    pair.context.set_tools([look])
     await run_frames([user, llm, ScriptedTTS(), Speaker(), assistant], [InputTextRawFrame("Go")])
     assert said(llm.requests[1]) == expected
     assert said(pair.context.messages) == [*expected, ("assistant", "Done.")]
@@ -188,7 +189,7 @@ async def test_a_services_own_result_is_not_stored_again_when_its_frame_was_rebu
 
     user, assistant = pair = LLMContextAggregatorPair()
     llm = ScriptedLLM([ToolCall("f"), "Done."])
-    llm.register_function("f", lambda: "ok")
+    pair.context.set_tools([tool(name="f")(lambda: "ok")])
     stages = [user, llm, Probe({FunctionCallResultFrame: rebuild}), assistant]
     await run_frames(stages, [LLMRunFrame()])
     assert [each["content"] for each in pair.context.messages] == [None, "ok", "Done."]

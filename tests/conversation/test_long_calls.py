@@ -107,7 +107,7 @@ async def test_a_slow_result_stays_until_the_model_has_seen_it():
 
     user, assistant = pair = LLMContextAggregatorPair()
     llm = ScriptedLLM([ToolCall("book"), "Wait.", "Booked.", "Bye."])
-    llm.register_function("book", book)
+    pair.context.set_tools([book])
     frames = [*turns("a", "b"), InterruptionFrame(), Pause(2), *turns("c", "d")]
     await run_frames([user, ContextTrimmer(pair.context, 1), llm, assistant], frames)
     assert "ref 42" in contents(llm.requests[2])

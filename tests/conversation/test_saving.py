@@ -42,7 +42,7 @@ def test_version_1_keeps_opening(tmp_path, encoding):
     text = VERSION_1.read_text(encoding="utf-8")
     (path := tmp_path / "call.json").write_text(text, encoding=encoding)
     context = LLMContext.load(path)
-    assert {"version": 1, **vars(context)} == json.loads(text)
+    assert {"version": 1, **vars(context)} == {**json.loads(text), "state": {}}
     assert context.messages[1]["name"] == "Zoë"
 
 
@@ -54,7 +54,7 @@ async def test_a_tool_that_was_running_loads_with_an_unknown_outcome():
         saved.append(pair.context.messages[1]["content"])
 
     llm = ScriptedLLM([ToolCall("book"), "Done."])
-    llm.register_function("book", book)
+    pair.context.set_tools([book])
     await run_frames([pair.user, llm, pair.assistant], [LLMRunFrame()])
     loaded = LLMContext.from_json(saved[0]).messages[1]["content"]
     assert [json.loads(each)["status"] for each in (loaded, saved[1])] == ["unknown", "running"]

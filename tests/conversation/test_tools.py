@@ -6,12 +6,13 @@ import time
 
 import pytest
 import trio
-from stages import Probe, make_agent, said
+from stages import Probe, make_agent, named, said
 
 from pipeflow import (
     EndFrame,
     InputTextRawFrame,
     InterruptionFrame,
+    LLMContext,
     LLMContextAggregatorPair,
     LLMRunFrame,
     TTSSpeakFrame,
@@ -39,7 +40,9 @@ async def test_calls_run_together_and_one_follow_up_knows_all_that_was_heard(ass
     llm = ScriptedLLM([["Let me see.", ToolCall("a"), ToolCall("b")], "Done."])
     llm.register_function("a", takes(3, "A"))
     llm.register_function("b", takes(0, {"b": 1}))
-    call = await simulate_call(make_agent(llm, assistant_first=assistant_first), ["Go"])
+    call = await simulate_call(
+        make_agent(llm, tools=named("a", "b"), assistant_first=assistant_first), ["Go"]
+    )
     round_ = [("user", "Go"), ("assistant", "Let me see."), ("tool", "A"), ("tool", '{"b": 1}')]
     assert [said(request) for request in call.requests] == [round_[:1], round_]
     assert call.heard == ["Let me see.", "Done."]
@@ -54,7 +57,7 @@ async def test_a_tool_outlives_an_interruption_and_its_result_is_told_afterwards
 
     llm = ScriptedLLM([ToolCall("book"), "One moment.", "Booked."])
     llm.register_function("book", takes(10, "ref 42"))
-    call = await simulate_call(make_agent(llm), script)
+    call = await simulate_call(make_agent(llm, tools=named("book")), script)
     assert json.loads(*results(call.requests[1]))["status"] == "running"
     assert results(call.requests[2]) == results(call.messages) == ["ref 42"]
     assert (call.heard, len(call.tool_calls)) == (["One moment.", "Booked."], 1)
@@ -70,7 +73,7 @@ async def test_a_cough_during_a_tool_leads_to_one_follow_up(tool_takes):
 
     llm = ScriptedLLM([ToolCall("book"), "Booked."])
     llm.register_function("book", takes(tool_takes))
-    call = await simulate_call(make_agent(llm), script)
+    call = await simulate_call(make_agent(llm, tools=named("book")), script)
     assert (call.heard, results(call.requests[1])) == (["Booked."], ["ok"])
 
 
@@ -82,7 +85,7 @@ async def test_a_tool_can_opt_in_to_being_cancelled():
 
     llm = ScriptedLLM([["Let me check that.", ToolCall("lookup")], "Fine."])
     llm.register_function("lookup", takes(10), cancel_on_interruption=True)
-    call = await simulate_call(make_agent(llm), script)
+    call = await simulate_call(make_agent(llm, tools=named("lookup")), script)
     assert call.requests[1][1]["content"] == "Let me"
     assert json.loads(*results(call.requests[1]))["status"] == "cancelled"
     assert call.heard == ["Let me", "Fine."]
@@ -96,7 +99,7 @@ async def test_after_a_hang_up_a_tool_has_a_deadline_and_no_follow_up(seconds, e
 
     llm = ScriptedLLM([ToolCall("book")], tool_time_after_hang_up=5)
     llm.register_function("book", takes(seconds))
-    call = await simulate_call(make_agent(llm), script)
+    call = await simulate_call(make_agent(llm, tools=named("book")), script)
     assert result in results(call.messages)[0]
     assert (call.duration, len(call.requests)) == (ends_at, 1)
 
@@ -109,11 +112,14 @@ async def test_cancelling_leaves_a_result_for_a_running_tool():
 
     llm = ScriptedLLM([ToolCall("book")])
     llm.register_function("book", takes(9))
-    assert "cancelled" in results((await simulate_call(make_agent(llm), script)).messages)[0]
+    assert (
+        "cancelled"
+        in results((await simulate_call(make_agent(llm, tools=named("book")), script)).messages)[0]
+    )
 
 
 async def test_ending_finishes_tool_rounds_however_long_they_may_take():
-    user, assistant = pair = LLMContextAggregatorPair()
+    user, assistant = pair = LLMContextAggregatorPair(LLMContext(tools=named("slow")))
     llm = ScriptedLLM([ToolCall("slow"), ToolCall("slow"), "Done."])
     llm.register_function("slow", takes(20))
     await run_frames([user, llm, assistant], [InputTextRawFrame("Go"), EndFrame()], drain_timeout=5)
@@ -138,7 +144,7 @@ async def test_a_call_that_goes_wrong_gets_an_error_result_and_a_follow_up(tool_
     llm = ScriptedLLM([tool_call, "Sorry."])
     llm.register_function("slow", takes(9), timeout=2)
     llm.register_function("leaks", leaks)
-    call = await simulate_call(make_agent(llm), ["Go"])
+    call = await simulate_call(make_agent(llm, tools=named("slow", "leaks")), ["Go"])
     assert told in results(call.requests[1])[0]
     assert "hunter2" not in json.dumps(call.messages)
     assert call.heard == ["Sorry."]
@@ -152,12 +158,12 @@ async def test_a_blocking_tool_runs_in_a_thread_and_takes_no_virtual_time():
     llm, loop_thread = ScriptedLLM([ToolCall("blocks", {"day": "Friday"}), "Done."]), []
     llm.add_event_handler("on_request", lambda _: loop_thread.append(threading.current_thread()))
     llm.register_function("blocks", blocks)
-    call = await simulate_call(make_agent(llm), ["Go"])
+    call = await simulate_call(make_agent(llm, tools=named("blocks")), ["Go"])
     assert call.tool_calls == [ToolUse("blocks", {"day": "Friday"}, ["Friday", False])]
 
 
 async def test_rounds_in_one_turn_are_capped():
-    user, assistant = pair = LLMContextAggregatorPair()
+    user, assistant = pair = LLMContextAggregatorPair(LLMContext(tools=named("again")))
     llm = ScriptedLLM(lambda _: ToolCall("again"), max_tool_rounds=3)
     llm.register_function("again", takes(0))
     run = await run_frames([user, llm, assistant], [InputTextRawFrame("Go")])
@@ -184,7 +190,10 @@ async def test_a_result_is_told_after_a_cough_though_the_bot_has_spoken_since_th
     waiting = ["One moment."] if meanwhile == "another turn" else []
     llm = ScriptedLLM([ToolCall("book"), *waiting, "Booked."])
     llm.register_function("book", book)
-    assert (await simulate_call(make_agent(llm), script)).heard == ["One moment.", "Booked."]
+    assert (await simulate_call(make_agent(llm, tools=named("book")), script)).heard == [
+        "One moment.",
+        "Booked.",
+    ]
 
 
 @pytest.mark.parametrize("has_tools", [False, True])
@@ -197,9 +206,8 @@ async def test_a_cough_over_a_lead_in_does_not_lose_the_action(has_tools):
 
     lead_in = ["Sure. I will book that", ToolCall("book")]
     llm = ScriptedLLM([lead_in, ToolCall("book"), "Booked."], token_delay=1)
-    if has_tools:
-        llm.register_function("book", takes(0))
-    call = await simulate_call(make_agent(llm), script)
+    llm.register_function("book", takes(0))
+    call = await simulate_call(make_agent(llm, tools=named("book") if has_tools else []), script)
     assert call.heard == (["Sure.", "Booked."] if has_tools else ["Sure."])
 
 
@@ -210,7 +218,7 @@ async def test_speech_heard_before_a_call_is_stored_before_it():
 
     llm = ScriptedLLM([ToolCall("now"), "Hello."])
     llm.register_function("now", time.time)
-    call = await simulate_call(make_agent(llm), script)
+    call = await simulate_call(make_agent(llm, tools=named("now")), script)
     assert [role for role, _ in said(call.messages)] == [
         "assistant",
         "assistant",
@@ -227,5 +235,7 @@ async def test_unrelated_work_in_a_later_stage_does_not_delay_the_follow_up():
     llm, asked_at = ScriptedLLM([ToolCall("book"), "Done."]), []
     llm.register_function("book", takes(1))
     llm.add_event_handler("on_request", lambda _: asked_at.append(trio.current_time()))
-    await simulate_call(make_agent(llm, extra=[Probe({InterruptionFrame: upload})]), ["Go"])
+    await simulate_call(
+        make_agent(llm, tools=named("book"), extra=[Probe({InterruptionFrame: upload})]), ["Go"]
+    )
     assert asked_at == pytest.approx([0.9, 1.9])

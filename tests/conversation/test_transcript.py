@@ -16,6 +16,7 @@ from pipeflow import (
     HeardFrame,
     InputTextRawFrame,
     LLMContextAggregatorPair,
+    LLMSetToolsFrame,
     ParallelPipeline,
     Pipeline,
     PipelineError,
@@ -168,8 +169,8 @@ async def test_a_tool_round_is_two_replies_in_one_turn(place):
     async def look():
         await trio.sleep(5)
 
-    llm.register_function("look", look)
-    await run_frames(stages_with(transcript := Transcript(), place, llm), spoken("Find it."))
+    frames = [LLMSetToolsFrame([look]), *spoken("Find it.")]
+    await run_frames(stages_with(transcript := Transcript(), place, llm), frames)
     assert transcript.lines[1:] == [("assistant", "Let me see."), ("assistant", "Found it.")]
     assert transcript.turns == [("Find it.", "Let me see. Found it.", False)]
 

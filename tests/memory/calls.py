@@ -23,9 +23,9 @@ def open_store(kind, where, **options):
     return {"sqlite": SQLiteStore, "postgres": PostgresStore}[kind](where, **options)
 
 
-def agent_with(memory, llm, *, pair=None):
+def agent_with(memory, llm, *, pair=None, tools=()):
     async def agent(transport):
-        user, assistant = pair or LLMContextAggregatorPair(LLMContext([INSTRUCTIONS]))
+        user, assistant = pair or LLMContextAggregatorPair(LLMContext([INSTRUCTIONS], tools))
         hearing = [transport.input(), ScriptedSTT(), user]
         stages = [*hearing, memory, llm, ScriptedTTS(), transport.output(), assistant]
         async with open_pipeline(stages) as pipeline:

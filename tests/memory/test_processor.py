@@ -107,8 +107,7 @@ async def test_a_tool_identifies_the_caller_in_time_for_its_own_reply(save_earli
     async def check():
         await memory.identify(ADA, save_earlier_turns=save_earlier)
 
-    llm.register_function("check", check)
-    result = await simulate_call(agent_with(memory, llm), ["My order", "1234"])
+    result = await simulate_call(agent_with(memory, llm, tools=[check]), ["My order", "1234"])
     assert [quotes(request) for request in result.requests] == [[], [], [("caller", "Oslo")]]
     assert "My order" in store.queries[0]
     assert store.saved == ["Oslo", *earlier, "Welcome."]
@@ -267,8 +266,8 @@ async def test_a_caller_who_asks_to_be_forgotten_stays_forgotten():
         CallerMemory(store, caller=ADA),
         ScriptedLLM([ToolCall("forget", {}), "Done.", "B."]),
     )
-    llm.register_function("forget", memory.forget)
-    result = await simulate_call(agent_with(memory, llm), ["Forget me", "Thanks"])
+    agent = agent_with(memory, llm, tools=[memory.forget])
+    result = await simulate_call(agent, ["Forget me", "Thanks"])
     assert [quotes(request) for request in result.requests] == [[("caller", "Oslo")], [], []]
     assert store.saved == []
 

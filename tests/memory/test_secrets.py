@@ -13,7 +13,7 @@ async def test_a_reply_that_began_before_the_identity_is_dropped_with_the_earlie
             await memory.identify("account", save_earlier_turns=False)
 
         llm = ScriptedLLM([["Checking 4321 now.", ToolCall("check")], "Welcome."])
-        llm.register_function("check", check)
-        call = await simulate_call(make_agent(Pipeline([memory, llm])), ["My PIN is 4321"])
+        agent = make_agent(Pipeline([memory, llm]), tools=[check])
+        call = await simulate_call(agent, ["My PIN is 4321"])
         assert call.heard == ["Checking 4321 now.", "Welcome."]
         assert [turn.text for turn in await store.recall("account", "4321")] == ["Welcome."]

@@ -61,7 +61,7 @@ def traced(spans, responses, *, first=None, tracker=None, listed=False, greeting
         user, assistant = LLMContextAggregatorPair()
         llm = ScriptedLLM(responses, delay=0.5, token_delay=0.1, name="llm")
         llm.provider, llm.model = "acme", "parrot-1"
-        llm.register_function("look", look)
+        user.context.set_tools([look])
         listening = [transport.input(), ScriptedSTT(delay=0.4), first or FrameProcessor(), user]
         speaking = [ScriptedTTS(delay=0.2), transport.output(), assistant]
         async with open_pipeline(

@@ -29,7 +29,7 @@ async def measured(params, frames=SPEECH, responses=("Hi there.",), *, stt=0.1, 
     user, assistant = LLMContextAggregatorPair()
     user.name = "turn"
     llm = ScriptedLLM(responses, delay=0.5, token_delay=0.1, name="llm")
-    llm.register_function("look", look)
+    user.context.set_tools([look])
     listening = [ScriptedSTT(["Are you there?", ""], delay=stt, name="stt"), Probe(), user, *extra]
     speaking = [ScriptedTTS(delay=0.2, name="tts"), Speaker(), assistant]
     return (await run_frames([*listening, llm, *speaking], frames, params=params)).downstream

@@ -1,10 +1,15 @@
 """How tool calls are kept in a context: a message with the calls, then a result for each."""
 
+import dataclasses
 import json
+import math
+from collections.abc import Mapping, Set
 from contextlib import suppress
+from datetime import date, time
+from enum import Enum
 from typing import Any, Self
 
-from attrs import field, frozen
+from attrs import field, fields, frozen, has
 
 from pipeflow.frames.messages import Message
 
@@ -32,7 +37,26 @@ class ToolCall:
 
 
 def as_content(result: Any) -> str:
-    return result if isinstance(result, str) else _as_json(result)
+    return plain if isinstance(plain := _plain(result), str) else _as_json(plain)
+
+
+def _plain(value: Any) -> Any:
+    """A result in JSON's own types. What a class hides from its repr, it hides from the model."""
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, Mapping):
+        return {as_content(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Set):
+        return sorted(map(_plain, value), key=str)  # so that a test repeats exactly
+    if has(kind := type(value)) or dataclasses.is_dataclass(kind):
+        parts = fields(kind) if has(kind) else dataclasses.fields(kind)
+        shown = (each.name for each in parts if each.repr and not each.name.startswith("_"))
+        return {name: _plain(getattr(value, name)) for name in shown}
+    return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
 def _as_json(value: Any) -> str:

@@ -3,14 +3,14 @@
 import inspect
 import itertools
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import trio
-from attrs import define, evolve, field, frozen
+from attrs import define, evolve, field
 
+from pipeflow.bridge import run_asyncio, run_blocking
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import (
     RUNNING,
@@ -20,39 +20,65 @@ from pipeflow.conversation.tools.calls import (
     as_message_part,
     result_message,
 )
+from pipeflow.conversation.tools.context import ToolContext, Wishes
+from pipeflow.conversation.tools.handover import replace_instructions
+from pipeflow.conversation.tools.speaking import ToolVoice
 from pipeflow.frames import FunctionCallInProgressFrame, FunctionCallResultFrame
-from pipeflow.frames.messages import Message
+from pipeflow.frames.messages import Message, Tool
+from pipeflow.functions.tools import FunctionTool, Handler, ToolError
+from pipeflow.runtime.errors import logger
 from pipeflow.runtime.processor import FrameProcessor
 
-__all__ = ["RegisteredTool", "ToolCall", "ToolRunner"]
+__all__ = ["Round", "ToolCall", "ToolRunner"]
 
 CANCELLED = {"status": "cancelled", "note": "It was stopped, and may have had some effect."}
-TIMED_OUT = {"error": "It timed out, so whether it took effect is unknown."}
+TIMED_OUT = {"error": "It timed out, so whether it took effect is unknown. Do not just repeat it."}
+FAILED = {"error": "The tool failed. It may have had some effect."}
 
 
-@frozen
-class RegisteredTool:
-    function: Callable[..., Any]
-    timeout: float
-    cancel_on_interruption: bool
+@define(eq=False)
+class Round:
+    """The calls of one response."""
 
-    def check(self, arguments: dict[str, Any]) -> None:
-        with suppress(ValueError):  # some built-in functions have no signature to check against
-            inspect.signature(self.function).bind(**arguments)
+    context: LLMContext
+    response: Message
+    unfinished: int
+    wants_follow_up: bool = False
+    end_reason: str | None = None
+
+    def grant(self, wishes: Wishes) -> None:
+        self.wants_follow_up |= not wishes.skips_follow_up
+        if wishes.end_reason is not None:
+            self.end_reason = wishes.end_reason
+        if wishes.instructions is not None:
+            replace_instructions(self.context.messages, wishes.instructions)
+        if wishes.tools is not None:
+            self.context.set_tools(wishes.tools)
 
 
 @define(eq=False)
 class _Running:
     call: ToolCall
-    tool: RegisteredTool | None
-    context: LLMContext
+    round: Round
     message: Message
+    is_offered: bool
+    handler: Handler | None
+    wishes: Wishes = field(factory=Wishes)
     scope: trio.CancelScope = field(factory=trio.CancelScope)
 
     def store(self, result: Any) -> None:
+        messages = self.round.context.messages
         self.message["content"] = as_content(result)
-        if not any(each is self.message for each in reversed(self.context.messages)):
-            answer_call(self.context.messages, self.call, result)  # the messages were replaced
+        if not any(each is self.message for each in reversed(messages)):
+            answer_call(messages, self.call, result)  # the messages were replaced
+
+    def is_at_end_of(self, context: LLMContext) -> bool:
+        latest = reversed(context.messages)
+        return self.message in itertools.takewhile(lambda each: each["role"] == "tool", latest)
+
+    def place_for_speech(self) -> Message | None:
+        """Words said before the result belong before it, unless the caller has spoken since."""
+        return self.round.response if self.is_at_end_of(self.round.context) else None
 
 
 class ToolRunner:
@@ -60,10 +86,16 @@ class ToolRunner:
     later. So the context is valid for a request at any moment, however the call ends.
     """
 
-    def __init__(self, host: FrameProcessor, on_all_finished: Callable[[], None]) -> None:
-        self.tools: dict[str, RegisteredTool] = {}
+    def __init__(
+        self,
+        host: FrameProcessor,
+        on_finished: Callable[[Round], None],
+        may_speak: Callable[[], bool],
+    ) -> None:
+        self.registered: dict[str, Handler] = {}
+        self.voice = ToolVoice(host)
         self._host = host
-        self._on_all_finished = on_all_finished
+        self._on_finished, self._may_speak = on_finished, may_speak
         self._running: list[_Running] = []
         self._ids = map("call_{}".format, itertools.count(1))
 
@@ -73,88 +105,117 @@ class ToolRunner:
 
     def is_waiting_at_end_of(self, context: LLMContext) -> bool:
         """Whether the last thing to happen in `context` is a round that is still running."""
-        for message in reversed(context.messages):
-            if message["role"] != "tool":
-                break
-            if any(each.message == message for each in self._running):
-                return True
-        return False
+        return any(each.is_at_end_of(context) for each in self._running)
 
-    def start(self, context: LLMContext, response: Message, calls: list[ToolCall]) -> None:
-        calls = [self._with_id(call, context) for call in calls]
-        round_ = [
-            _Running(call, self.tools.get(call.name), context, result_message(call, RUNNING))
-            for call in calls
-        ]
-        response["tool_calls"] = [as_message_part(call) for call in calls]
-        context.add_messages([response, *(each.message for each in round_)])
-        self._running += round_
-        unfinished = set(round_)
-        for each in round_:
-            self._host.start_task(self._run, each, unfinished)
+    def start(
+        self, context: LLMContext, response: Message, calls: list[ToolCall], shown: Iterable[Tool]
+    ) -> None:
+        """Only a tool that the model was `shown`, and that is still in `context`, may run."""
+        then, now = _by_name(shown), _by_name(context.tools)
+        round_, started = Round(context, response, len(calls)), []
+        for call in self._with_ids(calls, context):
+            tool = now.get(call.name) if call.name in then else None
+            registered = self.registered.get(call.name) if tool else None
+            handler = tool.handler if isinstance(tool, FunctionTool) else registered
+            started += [_Running(call, round_, result_message(call, RUNNING), bool(tool), handler)]
+        response["tool_calls"] = [as_message_part(each.call) for each in started]
+        context.add_messages([response, *(each.message for each in started)])
+        self._running += started
+        for each in started:
+            self._host.start_task(self._run, each)
 
-    def _with_id(self, call: ToolCall, context: LLMContext) -> ToolCall:
-        if call.id:
-            return call
+    def _with_ids(self, calls: list[ToolCall], context: LLMContext) -> list[ToolCall]:
         # Counted rather than random, so that a test repeats exactly.
-        used = {message.get("tool_call_id") for message in context.messages}
-        return evolve(call, id=next(each for each in self._ids if each not in used))
+        used = {each.get("tool_call_id") for each in context.messages} | {c.id for c in calls}
+        fresh = (each for each in self._ids if each not in used)
+        return [call if call.id else evolve(call, id=next(fresh)) for call in calls]
 
     def interrupt(self) -> None:
+        self.voice.interrupt()
         for each in self._running:
-            if each.tool and each.tool.cancel_on_interruption:
+            if each.handler and each.handler.options.cancel_on_interruption:
                 each.scope.cancel()
 
     def finish_within(self, seconds: float) -> None:
         for each in self._running:
             each.scope.deadline = min(each.scope.deadline, trio.current_time() + seconds)
 
-    async def _run(self, running: _Running, unfinished: set[_Running]) -> None:
-        call, host = running.call, self._host
+    async def _run(self, running: _Running) -> None:
+        call, host, round_ = running.call, self._host, running.round
         result: Any = CANCELLED
         try:
             with running.scope:
                 await host.push_frame(
                     FunctionCallInProgressFrame(call.name, call.id, call.arguments)
                 )
-                result = await self._result_of(call, running.tool)
+                result = await self._result_of(running)
         finally:
             running.store(result)
             self._running.remove(running)
-            unfinished.remove(running)
-        if not unfinished:
-            self._on_all_finished()
+        round_.grant(running.wishes)
+        round_.unfinished -= 1
+        if not round_.unfinished:
+            self._on_finished(round_)
         await host.push_frame(
             FunctionCallResultFrame(call.name, call.id, call.arguments, result, applied=True)
         )
         await host.emit_event("on_tool_result", call, result)
 
-    async def _result_of(self, call: ToolCall, tool: RegisteredTool | None) -> Any:
-        if tool is None:
-            return {"error": f"There is no tool named {call.name!r}."}
-        try:
-            tool.check(call.arguments)
-        except TypeError as error:
-            return {"error": f"Bad arguments: {error}."}
-        try:
-            with (
-                self._host.working(has_own_timeout=math.isfinite(tool.timeout)),
-                trio.move_on_after(tool.timeout),
-            ):
-                result = await _call(partial(tool.function, **call.arguments))
-                as_content(result)  # a result that can't be stored is the tool's failure
-                return result
-        except Exception as error:
-            # Its text may hold secrets, so it goes to the log and not to the model.
-            await self._host.push_error(
-                f"the tool {call.name} raised {type(error).__name__}", error
+    async def _result_of(self, running: _Running) -> Any:
+        name, host = running.call.name, self._host
+        if not running.is_offered:
+            return {"error": f"There is no tool named {name!r}."}
+        if running.handler is None:
+            await host.push_error(
+                f"the tool {name} is on offer but has no function: "
+                f"offer the function itself, or call register_function({name!r}, ...)"
             )
-            return {"error": "The tool failed."}
+            return {"error": "The tool is not available, so it did not run."}
+        if running.call.is_garbled:
+            return {"error": "Bad arguments, so it did not run: they were not a JSON object."}
+        timeout = running.handler.options.timeout
+        try:
+            with host.working(has_own_timeout=math.isfinite(timeout)), trio.move_on_after(timeout):
+                return await self._call(running, running.handler)
+        except Exception as error:
+            if isinstance(cause := _lone(error), ToolError):
+                return {"error": str(cause)}
+            # Its text may hold secrets, so it goes to the log and not to the model.
+            await host.push_error(f"the tool {name} raised {type(cause).__name__}", error)
+            return TIMED_OUT if isinstance(cause, TimeoutError | trio.TooSlowError) else FAILED
+        logger.warning("%s: the tool %s took over %g s", host.name, name, timeout)
         return TIMED_OUT
 
+    async def _call(self, running: _Running, handler: Handler) -> Any:
+        call, pipeline, wishes = running.call, self._host.pipeline, Wishes()
+        assert pipeline
+        say = partial(self._say, running)
+        given = ToolContext[Any](call, running.round.context, pipeline, say, wishes)
+        injected = dict.fromkeys(handler.signature.injected, given)
+        function = partial(
+            handler.function, **handler.signature.checked(call.arguments), **injected
+        )
+        if inspect.iscoroutinefunction(function):
+            result = await (run_asyncio(function) if handler.options.asyncio else function())
+        elif inspect.isawaitable(result := await run_blocking(function)):
+            result = await (run_asyncio(lambda: result) if handler.options.asyncio else result)
+        as_content(result)  # a result that can't be stored is the tool's failure
+        running.wishes = wishes
+        return result
 
-async def _call(function: Callable[[], Any]) -> Any:
-    if inspect.iscoroutinefunction(function):
-        return await function()
-    result = await trio.to_thread.run_sync(lambda: [function()], abandon_on_cancel=True)
-    return await result[0] if inspect.isawaitable(result[0]) else result[0]
+    async def _say(self, running: _Running, text: str) -> bool:
+        await trio.lowlevel.checkpoint()
+        if self._host.interruption_pending or not self._may_speak():
+            return False
+        return await self.voice.say(text, running.round.context, running.place_for_speech)
+
+
+def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    return {each["function"]["name"]: each for each in tools if each["type"] == "function"}
+
+
+def _lone(error: Exception) -> Exception:
+    """A tool's own nursery puts a group around its one exception."""
+    while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error

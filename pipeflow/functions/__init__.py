@@ -1,0 +1,1 @@
+"""Python functions as tools: their schemas, and the checking of their arguments."""

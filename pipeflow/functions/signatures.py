@@ -1,0 +1,116 @@
+"""Reads a function's parameters and docstring."""
+
+import inspect
+import json
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any, get_origin, get_type_hints
+from weakref import WeakKeyDictionary
+
+import docstring_parser
+from attrs import frozen
+
+from pipeflow.functions.arguments import checked_arguments
+from pipeflow.functions.schemas import Field, alternatives, object_schema, schema_of
+from pipeflow.functions.tools import Function, Injected
+
+
+@frozen
+class Signature:
+    name: str
+    description: str
+    fields: tuple[Field, ...]
+    # The type of `**kwargs`, if there are any.
+    others: Any
+    injected: tuple[str, ...]
+    # Names that are not the model's to give, even to `**kwargs`.
+    reserved: frozenset[str]
+    # As text, so that no two contexts share a dict. None for a built-in with no signature.
+    schema_json: str | None
+
+    def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The model's `arguments` as the function's types, or a `ToolError` saying why not."""
+        return checked_arguments(arguments, self.fields, self.others, self.reserved)
+
+
+_known: WeakKeyDictionary[Function, dict[Hashable, Signature]] = WeakKeyDictionary()
+
+
+def signature_of(function: Function) -> Signature:
+    """What a partial or a bound method has fixed is left out."""
+    inner, positions, keywords = function, 0, frozenset[str]()
+    while isinstance(inner, partial) or inspect.ismethod(inner):
+        if isinstance(inner, partial):
+            positions, keywords = positions + len(inner.args), keywords.union(inner.keywords)
+            inner = inner.func
+        else:
+            positions, inner = positions + 1, inner.__func__
+    known = _known.setdefault(inner, {}) if inspect.isfunction(inner) else {}
+    if (positions, keywords) not in known:
+        try:
+            known[positions, keywords] = _read(function, inner, keywords)
+        except TypeError as error:
+            raise TypeError(f"{_name_of(inner)} can't be a tool: {error}") from None
+    return known[positions, keywords]
+
+
+def _name_of(function: Function) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _read(function: Function, inner: Function, fixed: frozenset[str]) -> Signature:
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+        raise TypeError("it must return its result, not yield it")
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        return Signature(_name_of(inner), "", (), Any, (), fixed, None)
+    source = inner if inspect.isroutine(inner) or inspect.isclass(inner) else type(inner).__call__
+    description, notes = _read_docstring(inner.__doc__ or source.__doc__ or "")
+    namespace = getattr(inspect.unwrap(source), "__globals__", {})
+    fields, injected, others = [], [], None
+    for name, parameter in parameters.items():
+        if name in fixed or parameter.kind is parameter.VAR_POSITIONAL:
+            continue
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise TypeError(f"{name!r} is positional-only, and a tool gets its arguments by name")
+        kind = _type_of(parameter, namespace)
+        if parameter.kind is parameter.VAR_KEYWORD:
+            others = kind
+        elif any(_is_injected(each) for each in alternatives(kind)):
+            injected.append(name)
+        else:
+            is_required = parameter.default is parameter.empty
+            fields.append(Field(name, kind, is_required, parameter.default, notes.get(name, "")))
+    schema = object_schema(fields)
+    if others is not None:
+        schema["additionalProperties"] = schema_of(others, "**kwargs") or True
+    reserved = fixed.union(injected)
+    return Signature(
+        _name_of(inner), description, (*fields,), others, (*injected,), reserved, json.dumps(schema)
+    )
+
+
+def _type_of(parameter: inspect.Parameter, namespace: dict[str, Any]) -> Any:
+    """One at a time, since the types of the result and of fixed parameters need not exist."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    try:
+        return get_type_hints(holder, namespace, include_extras=True)["it"]
+    except (NameError, AttributeError) as error:
+        raise TypeError(
+            f"the type of {parameter.name!r} must be known at the top of its module: {error}"
+        ) from None
+
+
+def _is_injected(kind: Any) -> bool:
+    return isinstance(base := get_origin(kind) or kind, type) and issubclass(base, Injected)
+
+
+@lru_cache(maxsize=1024)  # by text, since a tool may be a new closure in each call
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    docstring = docstring_parser.parse(text)
+    notes = {each.arg_name: " ".join((each.description or "").split()) for each in docstring.params}
+    return (docstring.description or "").strip(), notes
