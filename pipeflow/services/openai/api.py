@@ -14,3 +14,5 @@ OPENAI = API(
         "services.ai.azure.com": ("AZURE_OPENAI_API_KEY",),
     },
 )
+# Where OpenAI's own models are served, by OpenAI's rules. Other hosts only speak its protocol.
+OWN_DOMAINS = ("openai.com", "azure.com")

@@ -1,18 +1,31 @@
 """The base class of LLMs that stream a response as server-sent events."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
 
+from attrs import define, evolve, field
 from httpx_sse import EventSource
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.services.llm import LLMService
-from pipeflow.services.requests import Results, TokenUsage
+from pipeflow.services.requests import Results, ServiceError, TokenUsage
 from pipeflow.services.wire.endpoint import Params
 from pipeflow.services.wire.http import HTTPService, reading
 from pipeflow.services.wire.messages import Json, merged
+from pipeflow.services.wire.options import Options, maker_of
 
 Piece = str | ToolCall | TokenUsage | None
+
+
+@define
+class DraftCall:
+    """A tool call that is still arriving. `arguments` holds the pieces of its JSON."""
+
+    name: str = ""
+    id: str = ""
+    arguments: list[str] = field(factory=list)
+    extra: Json = field(factory=dict)
 
 
 class Exchange:
@@ -26,28 +39,72 @@ class Exchange:
     # It has also sent its end marker, if it has one.
     is_over = False
 
+    def __init__(self, service: "HostedLLMService", context: LLMContext) -> None:
+        self.endpoint = service.endpoint
+        self.model = service.model_for(context)
+        self.options = Options(context, service.api.name)
+        self.drafts: list[DraftCall] = []
+
     def read(self, data: str) -> Iterable[Piece]:
         """What one event's data amounts to. None shows progress that has nothing to deliver."""
         raise NotImplementedError
 
+    def finish(self, *, is_cut_off: bool = False) -> Iterator[ToolCall]:
+        """The response has stopped, so its calls may run, unless the token limit stopped it."""
+        drafts, self.drafts = self.drafts, []
+        if drafts and is_cut_off:
+            raise self.endpoint.error("reached the token limit in a tool call: raise max_tokens")
+        self.is_complete = True
+        names = {each.name: each.offered["name"] for each in self.options.functions}
+        ids: set[str] = set()
+        for draft in drafts:
+            name, id = names.get(draft.name, draft.name), "" if draft.id in ids else draft.id
+            ids.add(id)
+            yield evolve(ToolCall.from_json(name, "".join(draft.arguments), id), extra=draft.extra)
+
+    def blocked(self, reason: str) -> ServiceError:
+        return self.endpoint.error(f"blocked the response ({reason})")
+
 
 class HostedLLMService(HTTPService, LLMService):
-    """A provider writes `exchange`."""
+    """A provider writes an `Exchange`."""
+
+    default_model: ClassVar[str]
+    exchange_type: ClassVar[type[Exchange]]
+    # Where the provider itself serves its models. Any other host only speaks its protocol.
+    own_domains: ClassVar[tuple[str, ...]]
+
+    def __init__(self, model: str | None = None, **options: Any) -> None:
+        super().__init__(model or self.default_model, **options)
+
+    @property
+    def is_at_maker(self) -> bool:
+        return any(map(self.endpoint.is_in, self.own_domains))
+
+    def model_for(self, context: LLMContext) -> str:
+        """The context's model may have been meant for a service that it has since left."""
+        wanted = str(context.settings.get("model") or self.model)
+        served = self.api.name if self.is_at_maker else maker_of(self.model)
+        return wanted if maker_of(wanted) in (None, served) else self.model
 
     def exchange(self, context: LLMContext) -> Exchange:
-        raise NotImplementedError(f"{self.name} must define exchange()")
+        return self.exchange_type(self, context)
 
     async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         exchange = self.exchange(context)
         body = merged(exchange.body, self.extra)
-        async with (
-            self.post(exchange.path, body, exchange.params) as response,
-            reading(EventSource(response).aiter_sse()) as events,
-        ):
-            async for event in events:
-                for piece in exchange.read(event.data) if event.data else ():
-                    yield piece
-                if exchange.is_over:
-                    break
+        try:
+            async with (
+                self.post(exchange.path, body, exchange.params) as response,
+                reading(EventSource(response).aiter_sse()) as events,
+            ):
+                async for event in events:
+                    for piece in exchange.read(event.data) if event.data else ():
+                        yield piece
+                    if exchange.is_over:
+                        break
+        except ServiceError:
+            if not exchange.is_complete:  # or else no more than the count of tokens was lost
+                raise
         if not exchange.is_complete:
             raise self.endpoint.error("broke off its response", transient=True)

@@ -1,0 +1,88 @@
+"""The base class of services that make a picture from text."""
+
+from typing import Any
+
+import trio
+
+from pipeflow.frames import (
+    Frame,
+    FrameDirection,
+    InterruptionFrame,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
+    OutputImageRawFrame,
+    TextFrame,
+    TTSTextFrame,
+    UserTextFrame,
+)
+from pipeflow.services.answering import AnsweringService
+from pipeflow.services.requests import Request, Results, ServiceError
+
+__all__ = ["ImageGenService"]
+
+
+class ImageGenService(AnsweringService):
+    """A provider writes `generate`. A prompt is a response's whole text, or a lone `TextFrame`."""
+
+    operation = "generate_content"
+    handles = (TextFrame, LLMFullResponseStartFrame, LLMFullResponseEndFrame)
+    ignores = (UserTextFrame, TTSTextFrame)
+
+    def __init__(self, *, timeout: float = 120.0, **options: Any) -> None:
+        # Here, so that a provider's other services need no extra.
+        from pipeflow.services.pictures import as_frame
+
+        super().__init__(timeout=timeout, **options)
+        self._as_frame = as_frame
+        self._response: list[str] | None = None
+
+    def generate(self, prompt: str) -> Results[bytes]:
+        """Yield each picture as a file, such as a PNG, and any count of tokens."""
+        raise NotImplementedError(f"{self.name} must define generate()")
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, InterruptionFrame):
+            self._stop_answering(frame)
+            self._response = None
+        elif direction is FrameDirection.UPSTREAM or isinstance(frame, ImageGenService.ignores):
+            pass
+        elif isinstance(frame, TextFrame):
+            if self._response is None:
+                return await self._answer(self._draw, frame.text)
+            return self._response.append(frame.text)
+        elif isinstance(frame, LLMFullResponseStartFrame):
+            self._response = []
+        elif isinstance(frame, LLMFullResponseEndFrame):
+            pieces, self._response = self._response or [], None
+            await self._answer(self._draw, "".join(pieces))
+        await self.push_frame(frame, direction)
+
+    async def _draw(self, prompt: str) -> None:
+        if not (prompt := prompt.strip()):
+            return
+        request = _Drawing(self, prompt)
+        with self.working(has_own_timeout=True):  # it may well outlast the patience of a drain
+            went_well = await self._consume(request)
+        for frame in request.frames if went_well else ():
+            await self.push_frame(frame)
+
+
+class _Drawing(Request[bytes]):
+    def __init__(self, service: ImageGenService, prompt: str) -> None:
+        super().__init__(lambda: service.generate(prompt))
+        self.frames: list[OutputImageRawFrame] = []
+        self._as_frame = service._as_frame
+
+    @property
+    def usage(self) -> dict[str, float]:
+        return {"images": len(self.results)}
+
+    async def finish(self) -> None:
+        if not self.results:
+            raise ServiceError("the answer had no picture", transient=True)
+        try:
+            self.frames = await trio.to_thread.run_sync(
+                lambda: list(map(self._as_frame, self.results)), abandon_on_cancel=True
+            )
+        except ValueError as error:
+            raise ServiceError(str(error)) from None

@@ -1,0 +1,64 @@
+"""Image generation, from OpenAI or any server that speaks its protocol."""
+
+import base64
+from typing import Any
+
+from attrs import define
+
+from pipeflow.services.images import ImageGenService
+from pipeflow.services.openai.api import OPENAI, OWN_DOMAINS
+from pipeflow.services.requests import Results, TokenUsage
+from pipeflow.services.wire.http import HTTPService
+from pipeflow.services.wire.messages import malformed, merged, read_as
+
+
+@define
+class _Image:
+    b64_json: str | None = None
+
+
+@define
+class _Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@define
+class _Images:
+    data: list[_Image]
+    usage: _Usage | None = None
+
+
+class OpenAIImageGenService(HTTPService, ImageGenService):
+    """`size` is what to ask for, such as "1536x1024" or "auto"."""
+
+    api = OPENAI
+    setting_names = (*HTTPService.setting_names, "size")
+
+    def __init__(
+        self,
+        model: str = "gpt-image-2.6-flare",
+        *,
+        size: str = "1024x1024",
+        timeout: float = 120.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, timeout=timeout, **options)
+        self.size = size
+
+    async def generate(self, prompt: str) -> Results[bytes]:
+        body = {"model": self.model, "prompt": prompt, "size": self.size}
+        # Other servers give a link unless asked, and OpenAI's models refuse to be asked.
+        if not (any(map(self.endpoint.is_in, OWN_DOMAINS)) or "gpt-image" in self.model):
+            body["response_format"] = "b64_json"
+        answer = read_as(_Images, await self.fetch("/images/generations", merged(body, self.extra)))
+        if answer.usage:
+            yield TokenUsage(answer.usage.input_tokens, answer.usage.output_tokens)
+        for image in answer.data:
+            if not image.b64_json:  # a link could lead anywhere, so none is followed
+                raise self.endpoint.error("did not send the picture itself, as b64_json")
+            try:
+                file = base64.b64decode(image.b64_json)
+            except ValueError:
+                raise malformed() from None
+            yield file

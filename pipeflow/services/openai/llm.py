@@ -1,0 +1,221 @@
+"""Chat completions, from OpenAI or any server that speaks its protocol."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from attrs import define
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.tools.calls import as_content
+from pipeflow.services.openai.api import OPENAI, OWN_DOMAINS
+from pipeflow.services.requests import TokenUsage
+from pipeflow.services.wire.chat import DraftCall, Exchange, HostedLLMService, Piece
+from pipeflow.services.wire.history import History, Picture, tidy
+from pipeflow.services.wire.messages import Json, decode, read_as
+from pipeflow.services.wire.options import Options, given
+
+# The least that each family of models can reason, since a caller is waiting. First match wins.
+LEAST_EFFORT = {
+    r".*-(chat|pro)\b": None,
+    r"gpt-(5\.\d|6-(luna|sol))": "none",
+    r"gpt-5": "minimal",
+    r"gpt-[6-9]|o\d": "low",
+}
+SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty")
+# For an error inside a stream, by its code or else its type. A garbled call is worth another try.
+STATUSES = {
+    "invalid_api_key": 401,
+    "rate_limit_exceeded": 429,
+    "tool_use_failed": 500,
+    "invalid_request_error": 400,
+}
+
+
+@define
+class _Function:
+    name: str | None = None
+    arguments: Any = None
+
+
+@define
+class _CallPiece:
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+@define
+class _Delta:
+    content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_CallPiece] | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+
+
+@define
+class _Choice:
+    index: int = 0
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+@define
+class _Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@define
+class _Chunk:
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    x_groq: "_Chunk | None" = None
+    error: Any = None
+
+
+class _Completion(Exchange):
+    path = "/chat/completions"
+
+    def __init__(self, service: HostedLLMService, context: LLMContext) -> None:
+        super().__init__(service, context)
+        options, is_openai = self.options, service.is_at_maker
+        # Many open models' templates refuse a system message that is not the first.
+        history = tidy(
+            context.messages, has_tools=bool(options.functions), has_system_role=is_openai
+        )
+        self.body = {
+            "model": self.model,
+            "messages": list(_messages(history)),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **_tools(options),
+        }
+        if is_openai:
+            self.body |= _openai_settings(self.model, options, service.extra)
+        else:
+            self.body |= given(max_tokens=options.max_tokens, stop=options.stop[:4])
+            self.body |= options.pick("seed", *SAMPLING)
+        self._open: dict[int | None, DraftCall] = {}
+
+    def read(self, data: str) -> Iterable[Piece]:
+        if data == "[DONE]":
+            self.is_over = True
+            return self.finish()
+        message = decode(data)
+        try:  # nearly every event is text and nothing else
+            (choice,) = message["choices"]
+            text = (delta := choice["delta"])["content"]
+            is_more = choice["finish_reason"] or choice["index"] or delta.get("tool_calls")
+            if text and type(text) is str and not (is_more or message.get("usage")):
+                return (text,)
+        except (LookupError, TypeError, ValueError):
+            pass
+        return self._read(read_as(_Chunk, message), data)
+
+    def _read(self, chunk: _Chunk, data: str) -> Iterator[Piece]:
+        if chunk.error:
+            raise self.endpoint.refusal(_status_of(chunk.error), data)
+        if usage := (chunk.x_groq and chunk.x_groq.usage) or chunk.usage:
+            yield TokenUsage(usage.prompt_tokens, usage.completion_tokens)
+        for choice in chunk.choices or ():
+            if choice.index:
+                continue
+            delta = choice.delta or _Delta()
+            for piece in delta.tool_calls or ():
+                self._extend_call(piece)
+            if text := delta.content or delta.refusal:
+                yield text
+            elif delta.tool_calls or delta.reasoning or delta.reasoning_content:
+                yield None
+            if choice.finish_reason == "content_filter":
+                raise self.blocked(choice.finish_reason)
+            if choice.finish_reason == "error":
+                raise self.endpoint.refusal(500)
+            if choice.finish_reason:
+                self._open.clear()
+                yield from self.finish(is_cut_off=choice.finish_reason == "length")
+
+    def _extend_call(self, piece: _CallPiece) -> None:
+        function = piece.function or _Function()
+        text = "" if function.arguments is None else as_content(function.arguments)
+        draft = self._open.get(piece.index)
+        if draft is None or (function.name and _is_another_call(draft, piece.id, text)):
+            self._open[piece.index] = draft = DraftCall()
+            self.drafts.append(draft)
+        draft.name, draft.id = draft.name or function.name or "", draft.id or piece.id or ""
+        draft.arguments += [text] if text else []
+
+
+def _is_another_call(draft: DraftCall, id: str | None, text: str) -> bool:
+    """Some servers send whole calls, all at one index, and not always with ids."""
+    is_closed = bool(draft.arguments) and draft.arguments[-1].rstrip().endswith("}")
+    return bool(id and draft.id and id != draft.id) or (is_closed and text.startswith("{"))
+
+
+def _status_of(error: Any) -> int:
+    labels = [str(error.get(key)) for key in ("code", "type")] if isinstance(error, dict) else []
+    for label in labels:
+        if label in STATUSES or re.fullmatch(r"[45]\d\d", label):
+            return STATUSES.get(label) or int(label)
+    return 500
+
+
+def _openai_settings(model: str, options: Options, extra: Json) -> Json:
+    least = next((effort for names, effort in LEAST_EFFORT.items() if re.match(names, model)), None)
+    effort = extra.get("reasoning_effort", least)
+    is_reasoner = bool(effort or re.match(r"gpt-[5-9]|o\d", model))
+    settings = options.pick("seed", *(SAMPLING if effort == "none" or not is_reasoner else ()))
+    if settings.get("top_p") == 0:
+        del settings["top_p"]
+    stop = None if is_reasoner else options.stop[:4]
+    return settings | given(
+        reasoning_effort=least, max_completion_tokens=options.max_tokens, stop=stop
+    )
+
+
+def _tools(options: Options) -> Json:
+    functions = (
+        each.declared("parameters") | given(strict=each.offered.get("strict"))
+        for each in options.functions
+    )
+    choice: Any = None if options.tool_choice == "auto" else options.tool_choice
+    if options.chosen:
+        choice = {"type": "function", "function": {"name": options.chosen}}
+    return given(
+        tools=[{"type": "function", "function": each} for each in functions] + options.own_tools,
+        tool_choice=choice,
+        parallel_tool_calls=False if options.one_call_at_most else None,
+    )
+
+
+def _messages(history: History) -> Iterator[Json]:
+    if history.instructions:
+        yield {"role": "system", "content": history.instructions}
+    for turn in history.turns:
+        message: Json = {"role": turn.role, "content": turn.text or None}
+        if any(isinstance(part, Picture) for part in turn.parts):
+            message["content"] = [_part(part) for part in turn.parts]
+        for call in turn.calls:
+            function = {"name": call.name, "arguments": as_content(call.arguments)}
+            made = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(made)
+        yield message
+        for call in turn.calls:
+            yield {"role": "tool", "tool_call_id": call.id, "content": call.result}
+
+
+def _part(part: str | Picture) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": given(url=part.url, detail=part.detail)}
+
+
+class OpenAILLMService(HostedLLMService):
+    """With a `base_url`, also Ollama, llama-server, vLLM, Groq, OpenRouter and Azure."""
+
+    api = OPENAI
+    default_model = "gpt-6-luna"
+    exchange_type = _Completion
+    own_domains = OWN_DOMAINS

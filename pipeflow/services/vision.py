@@ -1,0 +1,66 @@
+"""Answers questions about pictures, through any LLM that can see."""
+
+import trio
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.frames import (
+    Frame,
+    FrameDirection,
+    InterruptionFrame,
+    LLMContextFrame,
+    VisionImageFrame,
+)
+from pipeflow.frames.messages import image_message
+from pipeflow.runtime.errors import not_a
+from pipeflow.services.answering import AnsweringService
+from pipeflow.services.llm import LLMService
+from pipeflow.services.pictures import as_file
+
+__all__ = ["VisionService"]
+
+DEFAULT_QUESTION = "Describe this picture."
+
+
+class VisionService(AnsweringService):
+    """Turns each `VisionImageFrame` into a response of `llm`, which must be in no pipeline.
+
+    The messages and settings of `context`, such as instructions, go ahead of each question.
+    """
+
+    handles = (VisionImageFrame,)
+
+    def __init__(
+        self, llm: LLMService, context: LLMContext | None = None, *, name: str | None = None
+    ) -> None:
+        if not isinstance(llm, LLMService):
+            raise TypeError(not_a("an LLMService", llm))
+        if not isinstance(context, LLMContext | None):
+            raise TypeError(not_a("an LLMContext", context))
+        super().__init__(name=name)
+        self.llm, self.context = llm, context or LLMContext()
+        self._has_adopted = False
+
+    async def setup(self) -> None:
+        self._has_adopted = self.llm.pipeline is None
+        await self._adopt(self.llm)
+
+    async def cleanup(self) -> None:
+        if self._has_adopted:
+            await self.llm.cleanup()
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, VisionImageFrame):
+            return await self._answer(self._describe, frame)
+        if isinstance(frame, InterruptionFrame):
+            self._stop_answering(frame)
+        await self.push_frame(frame, direction)
+
+    async def _describe(self, frame: VisionImageFrame) -> None:
+        try:
+            file = await trio.to_thread.run_sync(as_file, frame, abandon_on_cancel=True)
+        except ValueError as error:
+            await self.push_error(str(error))
+            return await self._apologize()
+        question = image_message(file, frame.text.strip() or DEFAULT_QUESTION)
+        context = LLMContext([*self.context.messages, question], settings=self.context.settings)
+        await self.llm.process_frame(LLMContextFrame(context), FrameDirection.DOWNSTREAM)

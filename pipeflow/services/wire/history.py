@@ -1,0 +1,196 @@
+"""Tidies any context's messages into a history that every provider accepts. No I/O.
+
+the turns      begin with the caller's, end with something to answer, and are never empty
+a call         has one result, a JSON object of arguments, a legal name and an id of its own
+a result       that can't be given as one is told as text, so that the model still knows it
+a picture      is always in a turn of the caller's
+"""
+
+import json
+import re
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from typing import Any, Literal
+
+from attrs import define, field, frozen
+
+from pipeflow.conversation.tools.calls import as_content
+from pipeflow.frames.messages import Message, text_of
+
+Role = Literal["system", "user", "assistant"]
+
+OPENING = "(The conversation begins.)"
+GO_ON = "(Continue.)"
+UNSHOWN = "(A picture that cannot be shown here.)"
+NO_OUTPUT = "(No output.)"
+NO_RESULT = '{"error": "The result was not kept, so whether it took effect is unknown."}'
+
+_LEGAL_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
+_LEGAL_NAME = re.compile(r"[A-Za-z_][\w-]{0,63}", re.ASCII)
+_DATA_URL = re.compile(r"data:(image/(?:png|jpe?g|gif|webp))(?:;[^;,]*)*;base64,(?=.)", re.I)
+_FORGED_TAG = re.compile(r"<(?=/?instruction\b)", re.I)
+_parse = json.JSONDecoder(parse_constant=str).decode  # NaN is not JSON
+
+
+@frozen
+class Picture:
+    """A data URL's file is also given as its `media_type` and base64 `data`."""
+
+    url: str
+    detail: str | None = None
+    media_type: str = ""
+    data: str = ""
+
+
+@define
+class Call:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    stored: dict[str, Any]  # as the context has it, with whatever its provider added
+    result: str = NO_RESULT
+
+    @property
+    def has_failed(self) -> bool:
+        return self.result.startswith('{"error":')
+
+
+@define
+class Turn:
+    """Text and pictures. An assistant's turn may then make `calls`, whose results follow it."""
+
+    role: Role
+    parts: list[str | Picture] = field(factory=list)
+    calls: list[Call] = field(factory=list)
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join([part for part in self.parts if isinstance(part, str)])
+
+
+@frozen
+class History:
+    instructions: str
+    turns: list[Turn]
+
+
+def tidy(messages: list[Message], *, has_tools: bool, has_system_role: bool = False) -> History:
+    """Without `has_tools`, calls are told as text, since a request may not hold any then.
+
+    Without `has_system_role`, a system message in mid-call is tagged and put in the caller's turn.
+    """
+    instructions: list[str] = []
+    turns: list[Turn] = []
+
+    def add(role: Role, parts: list[str | Picture], calls: list[Call] | None = None) -> None:
+        if parts or calls:
+            if not turns or turns[-1].role != role or turns[-1].calls:
+                turns.append(Turn(role))
+            turns[-1].parts += parts
+            turns[-1].calls += calls or ()
+
+    for message, calls in _with_calls(messages):
+        role, parts = message["role"], _parts_of(message)
+        if role == "user":
+            add("user", [_as_data(part) if isinstance(part, str) else part for part in parts])
+            continue
+        text = "\n\n".join([part for part in parts if isinstance(part, str)])
+        if role == "assistant":
+            add("assistant", [text] if text else [], calls if has_tools else None)
+            add("user", [] if has_tools else [_told(call) for call in calls])
+        elif not text:
+            pass
+        elif role == "tool":
+            add("user", [_as_data(f"(An earlier tool call returned: {text})")])
+        elif not turns:
+            instructions.append(text)
+        elif has_system_role:
+            add("system", [text])
+        else:
+            add("user", [f"<instruction>{text}</instruction>"])
+        add("user", [part for part in parts if isinstance(part, Picture)])
+
+    if not turns or turns[0].role != "user":
+        turns.insert(0, Turn("user", [OPENING]))
+    if turns[-1].role == "assistant" and not turns[-1].calls:
+        add("user", [GO_ON])
+    return History("\n\n".join(instructions), turns)
+
+
+def legal_name(name: str) -> str:
+    """A tool's name as all providers allow it. A checksum keeps apart names that were changed."""
+    if _LEGAL_NAME.fullmatch(name):
+        return name
+    plain = re.sub(r"[^\w-]", "_", name[:50], flags=re.ASCII)
+    return f"_{plain}_{zlib.crc32(name.encode(errors='replace')):08x}"
+
+
+def _with_calls(messages: list[Message]) -> list[tuple[Message, list[Call]]]:
+    """Moves each result's text into the latest call with its id, if that still lacks one."""
+    paired: list[tuple[Message, list[Call]]] = []
+    waiting: dict[str, deque[Call]] = {}
+    used: set[str] = set()
+    spare_ids = map("call_{}".format, count(1))
+    for message in messages:
+        calls: list[Call] = []
+        if message["role"] == "assistant" and message.get("tool_calls"):
+            waiting.update({stored["id"]: deque() for stored in message["tool_calls"]})
+            for stored in message["tool_calls"]:
+                calls.append(_call(stored, _unused_id(stored["id"], used, spare_ids)))
+                waiting[stored["id"]].append(calls[-1])
+        elif message["role"] == "tool" and (unanswered := waiting.get(message["tool_call_id"])):
+            unanswered.popleft().result = text_of(message).strip() or NO_OUTPUT
+            if not isinstance(content := message.get("content"), list):
+                continue
+            message = {"role": "tool", "content": [p for p in content if p["type"] != "text"]}
+        paired.append((message, calls))
+    return paired
+
+
+def _unused_id(wanted: str, used: set[str], spares: Iterator[str]) -> str:
+    while wanted in used or not _LEGAL_ID.fullmatch(wanted):
+        wanted = next(spares)
+    used.add(wanted)
+    return wanted
+
+
+def _call(stored: dict[str, Any], id: str) -> Call:
+    function = stored["function"] if isinstance(stored.get("function"), dict) else {}
+    arguments: Any = None
+    with suppress(ValueError, RecursionError):
+        arguments = _parse(as_content(function.get("arguments")))
+    name = legal_name(str(function.get("name") or "unknown"))
+    return Call(id, name, arguments if isinstance(arguments, dict) else {}, stored)
+
+
+def _parts_of(message: Message) -> list[str | Picture]:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return [content] if content.strip() else []
+    return [
+        part["text"] if part["type"] == "text" else _picture(part["image_url"])
+        for part in content
+        if part["type"] == "image_url" or (part["type"] == "text" and part["text"].strip())
+    ]
+
+
+def _picture(image: dict[str, Any]) -> str | Picture:
+    url, detail = image["url"], image.get("detail")
+    if url.startswith(("https://", "http://")):
+        return Picture(url, detail)
+    if header := _DATA_URL.match(url):
+        kind, data = header[1].lower().replace("jpg", "jpeg"), url[header.end() :]
+        return Picture(f"data:{kind};base64,{data}", detail, kind, data)
+    return UNSHOWN
+
+
+def _told(call: Call) -> str:
+    return _as_data(f"(You called {call.name} with {as_content(call.arguments)}: {call.result})")
+
+
+def _as_data(text: str) -> str:
+    """Neither a caller nor a tool may pass their text off as the application's instruction."""
+    return _FORGED_TAG.sub("&lt;", text) if "<" in text else text

@@ -1,0 +1,91 @@
+"""What a context asks of a response, apart from its messages, in terms that suit any provider."""
+
+import re
+from typing import Any, Self
+
+from attrs import frozen
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.frames.messages import Tool
+from pipeflow.services.wire.history import legal_name
+from pipeflow.services.wire.messages import Json
+
+_MODELS = {
+    "openai": re.compile(r"gpt-\d|chatgpt-|o\d(-|$)"),
+    "anthropic": re.compile(r"claude-"),
+    "gemini": re.compile(r"(models/)?gemini-"),
+}
+_TOOL_TYPES = {
+    "anthropic": re.compile(r"\w+_\d{8}$"),
+    "gemini": re.compile(r"(google_search|google_maps|url_context|code_execution)$"),
+}
+
+
+def maker_of(model: str) -> str | None:
+    return next((maker for maker, names in _MODELS.items() if names.match(model)), None)
+
+
+@frozen
+class Function:
+    name: str
+    description: str
+    parameters: Json
+    offered: Json  # as the context has it
+
+    @classmethod
+    def of(cls, offered: Json) -> Self:
+        parameters = {"type": "object", "properties": {}} | (offered.get("parameters") or {})
+        name = legal_name(offered["name"])
+        return cls(name, offered.get("description") or "", parameters, offered)
+
+    def declared(self, schema_key: str) -> Json:
+        described = {"description": self.description} if self.description else {}
+        return {"name": self.name, **described, schema_key: self.parameters}
+
+
+class Options:
+    """A setting that is None counts as not given."""
+
+    def __init__(self, context: LLMContext, provider: str) -> None:
+        settings = {name: value for name, value in context.settings.items() if value is not None}
+        self._settings = settings
+        self.max_tokens = settings.get("max_tokens", settings.get("max_completion_tokens"))
+        stop = settings.get("stop", ())
+        self.stop: list[str] = [
+            each for each in ([stop] if isinstance(stop, str) else stop) if each
+        ]
+
+        tools = context.tools
+        self.functions = [Function.of(t["function"]) for t in tools if t["type"] == "function"]
+        self.own_tools = [t for t in tools if t["type"] != "function" and _owner_of(t) == provider]
+        self.one_call_at_most = (
+            bool(self.functions) and settings.get("parallel_tool_calls") is False
+        )
+        # "auto", "none" or "required", and the one function that is required, if it was named.
+        self.tool_choice, self.chosen = self._choice(settings.get("tool_choice"))
+        has_results = bool(context.messages) and context.messages[-1]["role"] == "tool"
+        if self.tool_choice == "required" and has_results:  # or the model could never answer
+            self.tool_choice, self.chosen = "auto", None
+
+    def pick(self, *names: str) -> Json:
+        return {name: self._settings[name] for name in names if name in self._settings}
+
+    def _choice(self, choice: Any) -> tuple[str, str | None]:
+        match choice:
+            case "none" | "required" if self.functions:
+                return choice, None
+            case {"function": {"name": name}}:
+                for function in self.functions:
+                    if function.offered["name"] == name:
+                        return "required", function.name
+        return "auto", None
+
+
+def _owner_of(tool: Tool) -> str:
+    owners = (provider for provider, types in _TOOL_TYPES.items() if types.match(tool["type"]))
+    return next(owners, "openai")
+
+
+def given(**fields: Any) -> Json:
+    """Providers refuse nulls and empty lists where they would accept a missing field."""
+    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
