@@ -18,11 +18,13 @@ class Backlog:
     def __init__(self) -> None:
         self._items: deque[bytes | Signal] = deque()
         self._begins_in_speech = False
-        self.start = self.end = 0
+        self.start = self.end = self.last_pause = 0
 
     def add(self, item: bytes | Signal) -> None:
         self._items.append(item)
         self.end += len(item) if isinstance(item, bytes) else 0
+        if item is Signal.PAUSED:
+            self.last_pause = self.end
 
     def drop_before(self, position: int) -> None:
         items = self._items
@@ -41,5 +43,6 @@ class Backlog:
         self.drop_before(self.end - sum(map(len, islice(chunks, count))))
 
     def for_new_connection(self) -> list[bytes | Signal]:
+        self.last_pause -= self.start
         self.start, self.end = 0, self.end - self.start
         return [*[Signal.SPEAKING] * self._begins_in_speech, *self._items]

@@ -26,6 +26,8 @@ Audio = trio.MemoryReceiveChannel[bytes | Signal]
 MAX_WAITING_CHUNKS = 10_000
 # Seconds of audio kept for a new connection: while words are awaited, and otherwise.
 KEPT_SPEECH, KEPT_SILENCE = 120, 5
+# Seconds before a pause that need no transcript: voice detection takes some silence to notice it.
+NOTICING = 0.5
 
 
 class STTService(BaseSTTService):
@@ -71,7 +73,10 @@ class STTService(BaseSTTService):
             self._backlog.drop_all_but(unread)
         else:
             self._backlog.drop_before(2 * round(until * self.sample_rate))
-        self._awaits_words, self._connection.deadline = self._is_speaking, math.inf
+        left = (self._backlog.last_pause - self._backlog.start) / 2 / self.sample_rate
+        self._awaits_words = self._is_speaking or left > NOTICING
+        self._connection.deadline = math.inf
+        self._expect_answer()
         if has_words:
             self._count_request(answered=True)
 
