@@ -1,12 +1,17 @@
 """A WebSocket to a provider, with one writer task, since a cancelled write would corrupt it."""
 
 import logging
-import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import trio
 from attrs import frozen
-from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.exceptions import (
+    ConnectionClosed,
+    ConnectionClosedOK,
+    InvalidStatus,
+    WebSocketException,
+)
 from websockets.trio.client import ClientConnection, connect
 
 from pipeflow.runtime.errors import unless_cancelled
@@ -72,8 +77,9 @@ class Socket:
                     nursery.start_soon(self._keep_open, self._keep_alive)
                 if on_open:
                     nursery.start_soon(on_open)
-                async for message in connection:
-                    await on_message(decode(message))
+                with suppress(ConnectionClosedOK):
+                    while True:  # `async for` would strand a generator whenever this raises
+                        await on_message(decode(await connection.recv()))
                 nursery.cancel_scope.cancel()
         except BaseException as group:
             error = unless_cancelled(group)
@@ -97,7 +103,6 @@ class Socket:
         )
 
     async def _write(self, connection: ClientConnection) -> None:
-        self._sent_at = trio.current_time()
         async for data, is_text in self._unsent:
             self._sent_at = trio.current_time()
             try:
@@ -106,14 +111,11 @@ class Socket:
                 return  # the reader still has the provider's last words to deliver
 
     async def _keep_open(self, keep_alive: KeepAlive) -> None:
-        asked_at = -math.inf
         while True:
-            due = max(self._sent_at, asked_at) + keep_alive.every
-            if due <= trio.current_time():
-                asked_at = trio.current_time()
-                self.send(keep_alive.message)
-            else:
+            self._sent_at = trio.current_time()
+            while (due := self._sent_at + keep_alive.every) > trio.current_time():
                 await trio.sleep_until(due)
+            self.send(keep_alive.message)
 
     def _explained(self, error: BaseException) -> BaseException:
         if isinstance(error, InvalidStatus):

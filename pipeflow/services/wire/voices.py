@@ -3,23 +3,32 @@
 A call holds one socket. When it ends, the socket stays open for a while, for the next call.
 """
 
+import base64
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import trio
 
 from pipeflow.services.requests import NoAnswerError, Results, ServiceError, explained
 from pipeflow.services.tts import StreamingTTSService, Utterance
 from pipeflow.services.tts.speech import Sound
+from pipeflow.services.wire.endpoint import Endpoint
 from pipeflow.services.wire.hosted import HostedService
-from pipeflow.services.wire.messages import Json
+from pipeflow.services.wire.messages import Json, malformed
 from pipeflow.services.wire.socket import Socket
 
 UNUSED_SECONDS = 60.0
 MOST_UNREAD = 20_000
+
+
+def audio_in(text: Any) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except (ValueError, TypeError):
+        raise malformed() from None
 
 
 class Recital:
@@ -38,25 +47,27 @@ class Recital:
         raise NotImplementedError
 
     def read(self, message: Json) -> Iterable[Sound]:
-        """Raises `ServiceError` for a message that reports trouble."""
         raise NotImplementedError
 
 
 class _Line:
     """A socket that outlives calls. Messages for an id that nobody waits on are dropped."""
 
-    def __init__(self, socket: Socket, id_of: Callable[[Json], object]) -> None:
-        self.socket, self._id_of = socket, id_of
+    def __init__(self, socket: Socket, dialect: "type[SocketTTSService]") -> None:
+        self.socket, self._dialect = socket, dialect
+        self.address = _address_of(socket)
         self.ids = map("utterance-{}".format, itertools.count(1))
-        self.listeners: dict[object, trio.MemorySendChannel[Json]] = {}
+        self.listeners: dict[str, trio.MemorySendChannel[Json]] = {}
         self.scope = trio.CancelScope()
         self.error: ServiceError | None = None
+        self._replace_at = math.inf
         self.has_opened = False
         trio.lowlevel.spawn_system_task(self._run)
 
     @property
-    def address(self) -> Hashable:
-        return self.socket.url, self.socket.endpoint.identity
+    def needs_replacing(self) -> bool:
+        """Its error stands for good if it is fatal, and otherwise for any wait that it asks."""
+        return self._replace_at <= trio.current_time()
 
     async def _run(self) -> None:
         error = self.socket.endpoint.error("closed the connection", transient=True)
@@ -67,6 +78,8 @@ class _Line:
             error = explained(trouble)
         finally:
             self.error = error
+            if not error.fatal:
+                self._replace_at = trio.current_time() + error.retry_after
             for listener in self.listeners.values():
                 listener.close()
             with suppress(ValueError):
@@ -81,10 +94,15 @@ class _Line:
         self.has_opened = True
 
     async def _route(self, message: Json) -> None:
-        wanted = self._id_of(message)
-        for each, listener in self.listeners.items():
-            if not wanted or wanted == each:
+        if id := message.get(self._dialect.id_key):
+            if listener := self.listeners.get(str(id)):
                 listener.send_nowait(message)
+        elif trouble := self._dialect.trouble_in(message, self.socket.endpoint):
+            raise trouble
+
+
+def _address_of(socket: Socket) -> Hashable:
+    return socket.url, socket.endpoint.identity
 
 
 _unused_lines = trio.lowlevel.RunVar[list[_Line] | None]("pipeflow_unused_sockets", None)
@@ -97,12 +115,41 @@ def _unused() -> list[_Line]:
 
 
 class SocketTTSService(HostedService, StreamingTTSService):
-    """A provider writes `socket`, `recital` and `id_of`."""
+    """A provider writes `socket`, `recital` and `trouble_in`."""
 
-    def __init__(self, model: str, *, retries: int = 3, **options: Any) -> None:
+    setting_names = (*HostedService.setting_names, "voice", "language")
+    # Where the provider's messages name their utterance.
+    id_key: ClassVar[str]
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        voice: str,
+        language: str | None = None,
+        retries: int = 3,
+        **options: Any,
+    ) -> None:
         super().__init__(model, retries=retries, **options)
+        self.voice, self.language = voice, language
         self._line: _Line | None = None
         self._fruitless_lines = 0
+
+    @property
+    def voice(self) -> str:
+        return self._voice
+
+    @voice.setter
+    def voice(self, voice: str) -> None:
+        # In a URL, no escape keeps ".." from meaning the folder above.
+        if not (isinstance(voice, str) and voice.strip(". ")):
+            raise ValueError(f"voice must be the id of a voice, not {voice!r}")
+        self._voice = voice
+
+    @property
+    def language_code(self) -> str | None:
+        """The language without its region, which the voice decides."""
+        return self.language.partition("-")[0] if self.language else None
 
     def socket(self) -> Socket:
         """For the settings as they are now."""
@@ -112,9 +159,14 @@ class SocketTTSService(HostedService, StreamingTTSService):
         raise NotImplementedError
 
     @staticmethod
-    def id_of(message: Json) -> object:
-        """The utterance that `message` is about, or None if it is for all of them."""
+    def trouble_in(message: Json, endpoint: Endpoint) -> ServiceError | None:
+        """What `message` reports. Trouble that names no utterance ends the connection."""
         raise NotImplementedError
+
+    def update_settings(self, **changes: Any) -> None:
+        super().update_settings(**changes)
+        if self._line:  # the settings may be in its URL
+            self._connect()
 
     async def setup(self) -> None:
         self._connect()
@@ -131,15 +183,15 @@ class SocketTTSService(HostedService, StreamingTTSService):
 
     def _connect(self) -> _Line:
         socket, line = self.socket(), self._line
-        address = (socket.url, socket.endpoint.identity)
-        if line and line.address == address and (not line.error or line.error.fatal):
+        address = _address_of(socket)
+        if line and line.address == address and not line.needs_replacing:
             return line
         self._let_go()
         waiting = (each for each in reversed(_unused()) if each.address == address)
         if line := next((each for each in waiting if not each.scope.cancel_called), None):
             _unused().remove(line)
             line.scope.deadline = math.inf
-        self._line = line or _Line(socket, self.id_of)
+        self._line = line or _Line(socket, type(self))
         return self._line
 
     def _let_go(self) -> None:
@@ -169,6 +221,8 @@ class SocketTTSService(HostedService, StreamingTTSService):
         try:
             with utterance.forwarding_to(forward):
                 async for message in messages:
+                    if trouble := self.trouble_in(message, self.endpoint):
+                        raise trouble
                     for sound in recital.read(message):
                         self._fruitless_lines = 0
                         yield sound

@@ -1,0 +1,101 @@
+"""Deepgram's streaming speech to text."""
+
+import re
+from typing import Any
+
+from attrs import frozen
+
+from pipeflow.services.stt import Audio, Signal, STTService
+from pipeflow.services.stt.streaming import NOTICING
+from pipeflow.services.wire.endpoint import API
+from pipeflow.services.wire.hosted import HostedService
+from pipeflow.services.wire.messages import Json, merged, read_as
+from pipeflow.services.wire.socket import KeepAlive, Socket
+
+DEEPGRAM = API(
+    name="deepgram",
+    base_url="https://api.deepgram.com/v1",
+    key_variables={"deepgram.com": ("DEEPGRAM_API_KEY",)},
+    key_prefix="Token ",
+)
+# Deepgram closes a socket that has been sent nothing for 10 s.
+KEEP_ALIVE = KeepAlive({"type": "KeepAlive"}, every=4.0)
+
+
+@frozen
+class _Alternative:
+    transcript: str
+
+
+@frozen
+class _Channel:
+    alternatives: list[_Alternative]
+
+
+@frozen
+class _Results:
+    start: float
+    duration: float
+    channel: _Channel
+    is_final: bool = False
+    speech_final: bool = False
+
+
+class DeepgramSTTService(HostedService, STTService):
+    """`extra` has more query parameters, such as `smart_format`."""
+
+    api = DEEPGRAM
+    setting_names = (*HostedService.setting_names, "language", "vocabulary")
+    takes_signals = True
+
+    def __init__(self, model: str = "nova-3", **options: Any) -> None:
+        super().__init__(model, **options)
+
+    def _params(self) -> Json:
+        terms = "keyterm" if re.match("nova-[3-9]", self.model) else "keywords"
+        params = {
+            "model": self.model,
+            "encoding": "linear16",
+            "sample_rate": self.sample_rate,
+            "interim_results": True,
+            "punctuate": True,
+            "language": self.language,
+            terms: self.vocabulary or None,
+        }
+        return merged(params, self.extra)
+
+    async def recognize(self, audio: Audio) -> None:
+        socket = Socket(self.endpoint, "/listen", self._params(), KEEP_ALIVE)
+        # Where Deepgram itself found the end of the caller's latest speech, if it has.
+        speech_ended: float | None = None
+
+        async def send_audio() -> None:
+            nonlocal speech_ended
+            seconds = 0.0
+            async for item in audio:
+                if isinstance(item, bytes):
+                    socket.send(item)
+                    seconds += len(item) / 2 / self.sample_rate
+                elif item is Signal.SPEAKING:
+                    speech_ended = None
+                else:
+                    socket.send({"type": "Finalize"})
+                    # With nothing left to flush it may not answer, and that is not a stall.
+                    if speech_ended is not None and seconds - speech_ended <= NOTICING:
+                        await self.push_transcript("", until=speech_ended)
+            socket.send({"type": "CloseStream"})
+
+        async def read(message: Json) -> None:
+            nonlocal speech_ended
+            if message.get("type") == "Error":
+                problem = f"reported an error: {message.get('description')}"
+                raise self.endpoint.error(problem, transient=True)
+            if message.get("type") == "Results":
+                results = read_as(_Results, message)
+                text = next((each.transcript for each in results.channel.alternatives), "")
+                until = results.start + results.duration
+                if text:
+                    speech_ended = until if results.speech_final else None
+                await self.push_transcript(text, final=results.is_final, until=until)
+
+        await socket.run(read, send_audio)

@@ -1,0 +1,55 @@
+"""Speech to text by OpenAI's transcription API, or any server that has it."""
+
+import io
+import re
+import wave
+from typing import Any
+
+from pipeflow.services.openai.api import OPENAI
+from pipeflow.services.stt import SegmentedSTTService
+from pipeflow.services.wire.http import HTTPService
+from pipeflow.services.wire.messages import Json, merged, read_as
+
+
+class OpenAISTTService(HTTPService, SegmentedSTTService):
+    """`extra` has more form fields, such as `temperature`."""
+
+    api = OPENAI
+    setting_names = (*HTTPService.setting_names, "language", "vocabulary")
+
+    def __init__(self, model: str = "gpt-transcribe", **options: Any) -> None:
+        super().__init__(model, **options)
+
+    async def transcribe(self, audio: bytes) -> str:
+        fields = merged(
+            {"model": self.model, "response_format": "json"}, self._hints() | self.extra
+        )
+        files = {"file": ("speech.wav", _as_wav(audio, self.sample_rate), "audio/wav")}
+        answer = await self.fetch("/audio/transcriptions", data=_as_form(fields), files=files)
+        return read_as(str, answer.get("text"))
+
+    def _hints(self) -> Json:
+        language = self.language.partition("-")[0] if self.language else None
+        # Compatible servers have the fields of the older models, whatever a model is called there.
+        is_maker = self.endpoint.is_in("openai.com") or self.endpoint.is_in("azure.com")
+        if is_maker and not re.search("whisper|gpt-4o", self.model):
+            return {"languages": [language] if language else [], "keywords": self.vocabulary}
+        return {"language": language, "prompt": ", ".join(self.vocabulary) or None}
+
+
+def _as_form(fields: Json) -> Json:
+    form: Json = {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            form |= _as_form({f"{name}[{key}]": each for key, each in value.items()})
+        else:
+            form[f"{name}[]" if isinstance(value, list) else name] = value
+    return form
+
+
+def _as_wav(audio: bytes, sample_rate: int) -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as wav:
+        wav.setparams((1, 2, sample_rate, 0, "NONE", ""))
+        wav.writeframes(audio)
+    return file.getvalue()

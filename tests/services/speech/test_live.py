@@ -1,0 +1,78 @@
+"""One short request to each real provider. A test runs only if its key is set."""
+
+import os
+import wave
+
+import pytest
+from services.speech.fakes import Transcript, call, reply
+from stages import Probe, Speaker
+
+from pipeflow import (
+    InputAudioRawFrame,
+    TTSWordTimingFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+)
+from pipeflow.services.cartesia import CartesiaTTSService
+from pipeflow.services.deepgram import DeepgramSTTService
+from pipeflow.services.elevenlabs import ElevenLabsTTSService
+from pipeflow.services.openai.stt import OpenAISTTService
+from pipeflow.services.openai.tts import OpenAITTSService
+
+pytestmark = pytest.mark.live
+
+
+def setting(name):
+    return os.getenv(name) or pytest.skip(f"{name} is not set")
+
+
+async def speak(tts):
+    async with call(tts, probe := Probe(), speaker := Speaker(24_000)) as pipeline:
+        await pipeline.queue_frames(reply("Your table is booked. ", "See you on Friday."))
+    assert pipeline.errors == []
+    seconds = len(speaker.played) / 2 / 24_000
+    assert 1 < seconds < 8
+    return seconds, [each for each in probe.seen if isinstance(each, TTSWordTimingFrame)]
+
+
+@pytest.mark.parametrize(
+    ("service", "key"),
+    [(DeepgramSTTService, "DEEPGRAM_API_KEY"), (OpenAISTTService, "OPENAI_API_KEY")],
+)
+async def test_a_recording_is_transcribed(service, key, jfk):
+    stt = service(api_key=setting(key), language="en", vocabulary=["Americans"], timeout=20)
+    with wave.open(str(jfk)) as file:
+        audio = [
+            InputAudioRawFrame(each, 16_000) for each in iter(lambda: file.readframes(1600), b"")
+        ]
+    async with call(stt, heard := Transcript()) as pipeline:
+        await pipeline.queue_frames(
+            [UserStartedSpeakingFrame(), *audio, UserStoppedSpeakingFrame()]
+        )
+    assert pipeline.errors == []
+    assert "for your country" in heard.words.lower()
+
+
+@pytest.mark.parametrize("by_word", [False, True])
+@pytest.mark.parametrize(
+    ("service", "key", "voice"),
+    [
+        (CartesiaTTSService, "CARTESIA_API_KEY", "e07c00bc-4134-4eae-9ea4-1a55fb45746b"),
+        (ElevenLabsTTSService, "ELEVENLABS_API_KEY", "JBFqnCBsd6RMkjVDRZzb"),
+    ],
+)
+async def test_a_reply_is_spoken_and_timed_from_its_start(service, key, voice, by_word):
+    tts = service(voice, api_key=setting(key), language="en", by_word=by_word)
+    seconds, timings = await speak(tts)
+    ends = [each.end for each in timings]
+    assert "Friday" in timings[-1].word
+    assert ends == sorted(ends)
+    assert seconds - 1.5 < ends[-1] < seconds + 0.1
+
+
+async def test_a_reply_is_spoken_by_openai():
+    """OpenAI ends its speech models on 2027-01-06. From then on, name a compatible server."""
+    server = os.getenv("OPENAI_TTS_BASE_URL")
+    key = None if server else setting("OPENAI_API_KEY")
+    model = os.getenv("OPENAI_TTS_MODEL", "gpt-4o-mini-tts")
+    await speak(OpenAITTSService(model, base_url=server, api_key=key))
