@@ -18,6 +18,7 @@ from pipeflow.frames import (
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
     ReplyEndFrame,
+    ReplyFrame,
     TextFrame,
     TTSSpeakFrame,
     TTSStoppedFrame,
@@ -25,6 +26,13 @@ from pipeflow.frames import (
 )
 from pipeflow.runtime.inbox import LIMIT
 from pipeflow.runtime.processor import FrameProcessor, FrameTypes
+
+
+class PlayMark(ReplyFrame):
+    """Goes ahead of some audio, so that the output can say how far into it an interruption came."""
+
+    # Seconds heard from here on. Infinite once playback has passed this point, until it is cut off.
+    played = 0.0
 
 
 class ReplyOutput(FrameProcessor):

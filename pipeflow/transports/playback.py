@@ -10,6 +10,7 @@ import math
 from collections import deque
 from typing import NamedTuple, TypeVar
 
+from pipeflow.conversation.hearing import PlayMark
 from pipeflow.frames import (
     EndFrame,
     Frame,
@@ -59,6 +60,7 @@ class Playback:
         self._sentence: SpokenSentence | None = None
         self._unclaimed_from: float | None = None
         self._awaits_closing_frame = False
+        self._last_mark: tuple[float, PlayMark] | None = None
 
     @property
     def _end(self) -> float:
@@ -170,10 +172,12 @@ class Playback:
                     released += self._passing(TTSTextFrame(word))
                 if cue.is_open or cue.next_end is not None:
                     break
-            elif cue[0] <= position:
-                released += self._passing(cue[1])
-            else:
+            elif cue[0] > position:
                 break
+            elif isinstance(mark := cue[1], PlayMark):
+                mark.played, self._last_mark = math.inf, (cue[0], mark)
+            else:
+                released += self._passing(cue[1])
             self._cues.popleft()
         if not (self._cues or self._awaits_closing_frame):
             released += self._close_reply()
@@ -183,6 +187,9 @@ class Playback:
         """Release what was heard, close the reply, and then release the survivors."""
         self.end_sentence(complete=False)
         released = self.release(now) + self._close_reply(interrupted=True)
+        if self._last_mark:
+            start, mark = self._last_mark
+            mark.played, self._last_mark = self.position(now) - start, None
         survivors = [cue[1] for cue in self._cues if isinstance(cue, tuple)]
         self._cues = deque((0, frame) for frame in survivors if not frame.interruptible)
         self.unwritten.clear()
