@@ -1,0 +1,70 @@
+"""The stage that gives the caller's speech to the session, and its transcript to their turn."""
+
+from typing import TYPE_CHECKING, Any
+
+from pipeflow.frames import Frame, FrameDirection, UserStartedSpeakingFrame
+from pipeflow.services.openai.realtime.events import SAMPLE_RATE
+from pipeflow.services.requests import ServiceError
+from pipeflow.services.stt import SegmentedSTTService
+
+if TYPE_CHECKING:
+    from pipeflow.services.openai.realtime.service import OpenAIRealtimeService
+
+# Stands in the context for speech that the model heard, but whose transcription failed.
+UNTRANSCRIBED = "(speech that was not transcribed)"
+
+
+class RealtimeListener(SegmentedSTTService):
+    """Each utterance is kept until it has its words, so that a new session can be given it."""
+
+    handles = SegmentedSTTService.handles
+
+    def __init__(self, service: "OpenAIRealtimeService", patience: float) -> None:
+        super().__init__(
+            sample_rate=SAMPLE_RATE,
+            timeout=service.timeout + patience,
+            retries=service.retries,
+            name=f"{service.name}.listener",
+        )
+        self._service, self._patience, self.provider = service, patience, service.provider
+        self._last_tried: bytes | None = None
+        # The latest audio for which `UNTRANSCRIBED` stands.
+        self.untranscribed = b""
+
+    def update_settings(self, **changes: Any) -> None:
+        if "model" in changes:
+            changes["transcription_model"] = changes.pop("model")
+        self._service.update_settings(**changes)
+
+    async def setup(self) -> None:
+        self._service._check_arrangement(self)
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        session = self._service._session
+        if isinstance(frame, UserStartedSpeakingFrame):
+            session.drop_early_reply()
+        await super().process_frame(frame, direction)
+        # As it is spoken, so that little is left to send at the pause.
+        if (speech := self._cutter._speech) and session.is_open and not self._utterances:
+            session.upload(speech)
+
+    async def transcribe(self, audio: bytes) -> str:
+        service = self._service
+        session, settings = await service._open_session()
+        # The early request may be what made the first try fail.
+        is_retry, self._last_tried = audio is self._last_tried, audio
+        may_end_turn = not (self._is_speaking or self.is_ending or len(self._utterances) > 1)
+        prompt = service._early_prompt() if may_end_turn and not is_retry else None
+        self.model = settings.transcription_model
+        session.commit(audio, settings, prompt)
+        try:
+            words = await session.transcript(self._patience, otherwise=UNTRANSCRIBED)
+        except ServiceError as error:
+            raise ServiceError(str(error), fatal=error.fatal, transient=True) from None
+        if words == UNTRANSCRIBED:
+            self.untranscribed = audio
+            await self.push_error("the caller's speech was not transcribed")
+        return words
+
+    def _note_trouble(self, error: ServiceError) -> None:
+        self._service._note_trouble(error)

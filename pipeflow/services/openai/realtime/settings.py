@@ -1,0 +1,45 @@
+"""A session's settings, and which changes to them need a new session."""
+
+from attrs import frozen
+
+from pipeflow.services.openai.realtime.events import SAMPLE_RATE
+from pipeflow.services.wire.messages import Json, merged
+
+_FORMAT = {"type": "audio/pcm", "rate": SAMPLE_RATE}
+# Turn taking and the audio's format are pipeflow's, whatever `extra` says.
+_FIXED_INPUT = {"format": _FORMAT, "turn_detection": None}
+
+
+@frozen
+class Settings:
+    model: str
+    voice: str
+    transcription_model: str
+    language: str | None
+    vocabulary: tuple[str, ...]
+    extra: Json
+
+    def fields(self, from_context: Json) -> Json:
+        audio = {"input": {"transcription": self._transcription()}, "output": {"voice": self.voice}}
+        fields = merged({"audio": audio, **from_context}, self.extra)
+        audio = fields.get("audio", {})
+        return fields | {
+            "audio": {
+                "input": audio.get("input", {}) | _FIXED_INPUT,
+                "output": audio.get("output", {}) | {"format": _FORMAT},
+            }
+        }
+
+    def can_follow(self, old: "Settings", *, has_spoken: bool) -> bool:
+        """An update can't take a setting away, and the first audio fixes the voice."""
+        if (self.model, self.extra) != (old.model, old.extra):
+            return False
+        keeps_voice = self.voice == old.voice or not has_spoken
+        return keeps_voice and self._transcription().keys() >= old._transcription().keys()
+
+    def _transcription(self) -> Json:
+        language = self.language and self.language.replace("_", "-").partition("-")[0].lower()
+        hints: Json = {"languages": language and [language], "keywords": list(self.vocabulary)}
+        if self.transcription_model.startswith(("whisper", "gpt-4o")):
+            hints = {"language": language, "prompt": ", ".join(self.vocabulary)}
+        return {"model": self.transcription_model} | {k: v for k, v in hints.items() if v}
