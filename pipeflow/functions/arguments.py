@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
+from functools import lru_cache
 from types import NoneType
 from typing import Any, get_args
 from uuid import UUID
@@ -41,12 +42,23 @@ def checked_arguments(
         raise ToolError(f"Bad arguments, so it did not run: {'; '.join(told)}.") from None
 
 
+def _structure(value: Any, kind: Any) -> Any:
+    return _hook_for(kind := bare(kind))(value, kind)
+
+
+@lru_cache(maxsize=1024)  # cattrs's own cache has no limit, and each call may make new types
+def _hook_for(kind: Any) -> Callable[[Any, Any], Any]:
+    if choices_of(kind):  # cattrs would take an enum of strings for a string
+        return _choice
+    return _converter.get_structure_hook(kind, cache_result=False)
+
+
 def _each(parts: Iterable[tuple[str, Any, Any]], *problems: tuple[str, str]) -> list[Any]:
     """Structure each (path, value, type), or raise their problems together with those given."""
     results, found = [], list(problems)
     for path, value, kind in parts:
         try:
-            results.append(_converter.structure(value, bare(kind)))
+            results.append(_structure(value, kind))
         except _UnfitError as error:
             found += [(path + rest, problem) for rest, problem in error.problems]
     if found:
@@ -106,11 +118,11 @@ def _union(value: Any, kind: Any) -> Any:
     # The types that take most go last, so that `str | date` can give a date.
     for member in sorted(alternatives(kind), key=lambda each: bare(each) in (str, float, Any)):
         try:
-            return _converter.structure(value, bare(member))
+            return _structure(value, member)
         except _UnfitError as error:
             failures.append(error.problems)
-    if inside := [problems for problems in failures if problems[0][0]]:
-        raise _UnfitError(inside=min(inside, key=len))  # the member that came closest
+    if close := [each for each in failures if each[0][0] or not each[0][1].startswith("must be")]:
+        raise _UnfitError(inside=min(close, key=len))  # it has the shape of this member
     raise _UnfitError(
         " or ".join(problems[0][1] for problems in failures).replace("or must be", "or")
     )
@@ -158,11 +170,9 @@ for _kind, _hook in {
         (str,),
         lambda text: datetime.fromisoformat(_only_if(":" in text, text)),  # or it is midnight
     ),
-    object: lambda value, _: value,
 }.items():
-    # By identity: a hook for the class `str` would also take an enum of strings.
-    _converter.register_structure_hook_func(lambda kind, own=_kind: kind is own, _hook)  # type: ignore[misc]
-_converter.register_structure_hook_func(lambda kind: bool(choices_of(kind)), _choice)
+    _converter.register_structure_hook(_kind, _hook)
+_converter.register_structure_hook_func(lambda kind: kind is object, lambda value, _: value)
 _converter.register_structure_hook_func(lambda kind: len(alternatives(kind)) > 1, _union)
 _converter.register_structure_hook_func(lambda kind: base_of(kind) in schemas.ARRAYS, _array)
 _converter.register_structure_hook_func(lambda kind: base_of(kind) in schemas.MAPPINGS, _mapping)

@@ -153,7 +153,10 @@ def _bare_schema(kind: Any, path: str, within: tuple[Any, ...]) -> Schema:
         items = {"items": places[0]} if is_uniform else {"prefixItems": places, "items": {}}
         return {"type": "array", **items, "minItems": len(places), "maxItems": len(places)}
     elif base in ARRAYS:
-        return {"type": "array", "items": of(parts[0] if parts else Any)}
+        item = parts[0] if parts else Any
+        if issubclass(ARRAYS[base], abc.Set) and base_of(bare(item)).__hash__ is None:
+            raise TypeError(f"the items of {path!r} can't be in a set: use a list")
+        return {"type": "array", "items": of(item)}
     elif base in MAPPINGS:
         keys, items = map(of, parts or (str, Any))
         if keys.get("type", "string") != "string":

@@ -2,14 +2,14 @@
 
 import inspect
 import json
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, get_origin, get_type_hints
 from weakref import WeakKeyDictionary
 
 import docstring_parser
-from attrs import frozen
+from attrs import evolve, frozen
 
 from pipeflow.functions.arguments import checked_arguments
 from pipeflow.functions.schemas import Field, alternatives, object_schema, schema_of
@@ -84,12 +84,22 @@ def _read(function: Function, inner: Function, fixed: frozenset[str]) -> Signatu
             is_required = parameter.default is parameter.empty
             fields.append(Field(name, kind, is_required, parameter.default, notes.get(name, "")))
     schema = object_schema(fields)
+    reserved = fixed.union(injected)
     if others is not None:
         schema["additionalProperties"] = schema_of(others, "**kwargs") or True
-    reserved = fixed.union(injected)
+        reserved = reserved.union(_filled_by_position(inner, parameters))
+    # A default may lead back to the function, which would then never leave the cache.
+    kept = tuple(evolve(each, default=None) for each in fields)
     return Signature(
-        _name_of(inner), description, (*fields,), others, (*injected,), reserved, json.dumps(schema)
+        _name_of(inner), description, kept, others, (*injected,), reserved, json.dumps(schema)
     )
+
+
+def _filled_by_position(inner: Function, left: Collection[str]) -> list[str]:
+    every = inspect.signature(inner).parameters.values()
+    return [
+        each.name for each in every if each.name not in left and each.kind != each.POSITIONAL_ONLY
+    ]
 
 
 def _type_of(parameter: inspect.Parameter, namespace: dict[str, Any]) -> Any:

@@ -3,19 +3,29 @@
 import json
 import threading
 import time
+from dataclasses import dataclass
+from datetime import date
+from datetime import time as time_of_day
+from decimal import Decimal
+from enum import Enum
 
+import attrs
 import pytest
 import trio
 from stages import Probe, make_agent, named, said
 
 from pipeflow import (
     EndFrame,
+    ErrorFrame,
     InputTextRawFrame,
     InterruptionFrame,
     LLMContext,
     LLMContextAggregatorPair,
     LLMRunFrame,
+    LLMSetToolsFrame,
+    ToolError,
     TTSSpeakFrame,
+    tool,
 )
 from pipeflow.testing import ScriptedLLM, ToolCall, ToolUse, run_frames, simulate_call
 
@@ -239,3 +249,129 @@ async def test_unrelated_work_in_a_later_stage_does_not_delay_the_follow_up():
         make_agent(llm, tools=named("book"), extra=[Probe({InterruptionFrame: upload})]), ["Go"]
     )
     assert asked_at == pytest.approx([0.9, 1.9])
+
+
+class Size(Enum):
+    BIG = "big"
+
+
+@dataclass
+class Table:
+    size: Size
+    free: set[time_of_day]
+
+
+@attrs.define
+class Booking:
+    day: date
+    tables: dict[Size, tuple[Table, ...]]
+    price: Decimal
+    card: str = attrs.field(repr=False)
+
+
+async def test_a_function_gets_its_types_and_its_result_becomes_json():
+    def book(day: date, size: Size):
+        return Booking(day, {size: (Table(size, {time_of_day(19)}),)}, Decimal("9.90"), "4111")
+
+    llm = ScriptedLLM([ToolCall("book", {"day": "2027-01-08", "size": "big"}), "Booked."])
+    call = await simulate_call(make_agent(llm, tools=[book]), ["Go"])
+    assert call.tool_calls[0].result.day == date(2027, 1, 8)
+    assert json.loads(*results(call.messages)) == {
+        "day": "2027-01-08",
+        "tables": {"big": [{"size": "big", "free": ["19:00:00"]}]},
+        "price": "9.90",
+    }
+
+
+@pytest.mark.parametrize("is_registered", [False, True])
+@pytest.mark.parametrize(
+    ("tool_call", "told"),
+    [
+        (ToolCall("cancel", {"everything": "false"}), "everything must be true or false"),
+        (ToolCall.from_json("cancel", '{"everything": fal'), "not a JSON object"),
+    ],
+)
+async def test_a_call_with_bad_arguments_never_runs(tool_call, told, is_registered):
+    async def cancel(everything: bool = True):
+        ran.append(everything)
+
+    ran, llm = [], ScriptedLLM([tool_call, "Sorry."])
+    if is_registered:
+        llm.register_function("cancel", cancel)
+    agent = make_agent(llm, tools=named("cancel") if is_registered else [cancel])
+    call = await simulate_call(agent, ["Go"])
+    assert told in results(call.messages)[0]
+    assert (ran, call.errors, call.heard) == ([], [], ["Sorry."])
+
+
+@pytest.mark.parametrize(("before", "after"), [(False, False), (True, False), (False, True)])
+async def test_a_tool_runs_only_if_offered_at_the_request_and_at_the_call(before, after):
+    def respond(messages):
+        pair.context.set_tools(named("refund") if after else [])
+        return "Sorry." if messages else ToolCall("refund")
+
+    pair = LLMContextAggregatorPair(LLMContext(tools=named("refund") if before else []))
+    llm = ScriptedLLM(respond)
+    llm.register_function("refund", takes(0))
+    await run_frames([pair.user, llm, pair.assistant], [LLMRunFrame()])
+    assert results(pair.context.messages) == ['{"error": "There is no tool named \'refund\'."}']
+
+
+@pytest.mark.parametrize("is_registered", [False, True])
+async def test_a_loaded_context_needs_its_functions_registered(is_registered):
+    book = tool(name="book")(takes(0))
+    pair = LLMContextAggregatorPair(LLMContext.from_json(LLMContext(tools=[book]).to_json()))
+    llm = ScriptedLLM([ToolCall("book"), "Well."])
+    if is_registered:
+        llm.register_function("book", book)
+    run = await run_frames([pair.user, llm, pair.assistant], [LLMRunFrame()])
+    assert ("ok" if is_registered else "not available") in results(pair.context.messages)[0]
+    errors = [frame.error for frame in run.upstream.of(ErrorFrame)]
+    assert ["register_function('book'" in each for each in errors] == [True][is_registered:]
+
+
+async def test_a_tool_keeps_its_function_when_moved_to_another_list():
+    first, second = tool(name="first")(takes(0, "1")), tool(name="second")(takes(0, "2"))
+    pair = LLMContextAggregatorPair(LLMContext(tools=[first]))
+    llm = ScriptedLLM([[ToolCall("first"), ToolCall("second")], "Done."])
+    frames = [LLMSetToolsFrame([*pair.context.tools, second]), LLMRunFrame()]
+    await run_frames([pair.user, llm, pair.assistant], frames)
+    assert results(pair.context.messages) == ["1", "2"]
+
+
+async def refuses():
+    raise ToolError("Fully booked.")
+
+
+async def refuses_in_a_nursery():
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(refuses)
+
+
+def refuses_in_a_thread():
+    raise ToolError("Fully booked.")
+
+
+@pytest.mark.parametrize("function", [refuses, refuses_in_a_nursery, refuses_in_a_thread])
+async def test_a_tool_error_is_for_the_model(function):
+    llm = ScriptedLLM([ToolCall(function.__name__), "Sorry."])
+    call = await simulate_call(make_agent(llm, tools=[function]), ["Go"])
+    assert (results(call.messages), call.errors) == (['{"error": "Fully booked."}'], [])
+
+
+async def test_a_timeout_inside_a_tool_is_an_unknown_outcome_too(caplog):
+    async def book():
+        raise TimeoutError("db=secret")
+
+    llm = ScriptedLLM([ToolCall("book"), "Hm."])
+    call = await simulate_call(make_agent(llm, tools=[book]), ["Go"])
+    assert "unknown" in results(call.messages)[0]
+    assert "secret" in caplog.text and "secret" not in json.dumps(call.messages)
+
+
+@pytest.mark.parametrize(("options", "told"), [({}, "timed out"), ({"timeout": 4}, "ok")])
+async def test_registering_keeps_a_functions_options_unless_it_gives_its_own(options, told):
+    llm = ScriptedLLM([ToolCall("book"), "Well."])
+    llm.register_function("book", tool(timeout=2)(takes(3)), **options)
+    call = await simulate_call(make_agent(llm, tools=named("book")), ["Go"])
+    assert told in results(call.messages)[0]
