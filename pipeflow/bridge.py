@@ -128,9 +128,10 @@ class _Run:
         (self._at_work.add if is_at_work else self._at_work.discard)(caller)
         tokens = trio.to_thread.current_default_thread_limiter()
         with suppress(RuntimeError, trio.WouldBlock):  # it is already as it should be
-            (tokens.acquire_on_behalf_of_nowait if self._at_work else tokens.release_on_behalf_of)(
-                _run
-            )
+            if self._at_work:
+                tokens.acquire_on_behalf_of_nowait(_run)
+            else:
+                tokens.release_on_behalf_of(_run)
 
 
 _run = trio.lowlevel.RunVar[_Run | None]("pipeflow_bridge", None)

@@ -29,7 +29,7 @@ from pipeflow.functions.tools import FunctionTool, Handler, ToolError
 from pipeflow.runtime.errors import logger
 from pipeflow.runtime.processor import FrameProcessor
 
-__all__ = ["Round", "ToolCall", "ToolRunner"]
+__all__ = ["Round", "ToolCall", "ToolRunner", "lone"]
 
 CANCELLED = {"status": "cancelled", "note": "It was stopped, and may have had some effect."}
 TIMED_OUT = {"error": "It timed out, so whether it took effect is unknown. Do not just repeat it."}
@@ -178,7 +178,7 @@ class ToolRunner:
             with host.working(has_own_timeout=math.isfinite(timeout)), trio.move_on_after(timeout):
                 return await self._call(running, running.handler)
         except Exception as error:
-            if isinstance(cause := _lone(error), ToolError):
+            if isinstance(cause := lone(error), ToolError):
                 return {"error": str(cause)}
             # Its text may hold secrets, so it goes to the log and not to the model.
             await host.push_error(f"the tool {name} raised {type(cause).__name__}", error)
@@ -214,8 +214,8 @@ def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     return {each["function"]["name"]: each for each in tools if each["type"] == "function"}
 
 
-def _lone(error: Exception) -> Exception:
-    """A tool's own nursery puts a group around its one exception."""
+def lone(error: Exception) -> Exception:
+    """The one exception that nurseries have put groups around."""
     while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error

@@ -11,7 +11,6 @@ from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.hearing import ReplyOutput
 from pipeflow.frames import (
     Frame,
-    FrameDirection,
     LLMFullResponseEndFrame,
     LLMFullResponseStartFrame,
     ReplyEndFrame,
@@ -89,6 +88,7 @@ class ToolVoice:
             await saying.pushed.wait()
             # An output ends this wait. If there is none, or the speech is lost, going quiet does.
             await host.pipeline.wait_until_quiet(carriers)
+        await trio.lowlevel.checkpoint_if_cancelled()  # a pipeline that stops also goes quiet
         was_cut = saying.waiting.cancel_called or host.interruption_pending
         if assistant := LLMAssistantAggregator.serving(context, host):
             await assistant.wait_for_heard_words()
