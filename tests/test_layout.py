@@ -80,6 +80,7 @@ def test_importing_pipeflow_loads_nothing_heavy():
         ("transports.file", "soundfile", "files"),
         ("transports.microphone", "sounddevice", "microphone"),
         ("memory.postgres", "psycopg", "postgres"),
+        ("services.mcp", "mcp", "mcp"),
         ("memory.geniffy", "geniffy", "geniffy"),
         ("observers.tracing", "opentelemetry", "tracing"),
         ("audio.silero", "onnxruntime", "vad"),
