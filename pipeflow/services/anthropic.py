@@ -129,8 +129,7 @@ class _Message(Exchange):
             case "message_delta" if item.stop_reason:
                 limits = ("max_tokens", "model_context_window_exceeded")
                 yield from self.finish(is_cut_off=item.stop_reason in limits)
-            case "message_stop":
-                self.is_over = True
+                self.is_over = True  # all that follows is `message_stop`
             case "error":
                 raise self.endpoint.refusal(STATUSES.get(item.type, 500), data)
 

@@ -130,6 +130,7 @@ class _Generation(Exchange):
                 yield None if part.thought else part.text or None
             if (reason := candidate.finishReason) in ("STOP", "MAX_TOKENS"):
                 yield from self.finish(is_cut_off=reason == "MAX_TOKENS")
+                self.is_over = usage is not None  # there is no end marker
             elif MISHAPS.match(reason):
                 raise self.endpoint.error(f"gave up on its response ({reason})", transient=True)
             elif reason:

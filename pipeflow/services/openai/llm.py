@@ -136,6 +136,7 @@ class _Completion(Exchange):
             if choice.finish_reason:
                 self._open.clear()
                 yield from self.finish(is_cut_off=choice.finish_reason == "length")
+        self.is_over = self.is_complete and usage is not None  # all that follows is [DONE]
 
     def _extend_call(self, piece: _CallPiece) -> None:
         function = piece.function or _Function()
