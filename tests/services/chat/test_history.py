@@ -132,6 +132,23 @@ def test_each_call_gets_its_own_result(dialect):
     assert [each for _, _, each in made] == ["first", NO_RESULT, "second", "third"]
 
 
+def test_words_stay_on_their_side_of_a_result():
+    history = [says("assistant", "One moment."), calls("a"), result("a", "ok")]
+    assert turns(*history, says("assistant", "Booked."))[1:3] == [
+        ("assistant", "One moment."),
+        ("assistant", "Booked."),
+    ]
+
+
+@each_dialect
+@pytest.mark.parametrize(
+    ("stored", "sent"), [('{"n": NaN}', {"n": "NaN"}), ({"n": 1}, {"n": 1}), ("[1]", {}), ("{", {})]
+)
+def test_arguments_are_always_a_json_object(dialect, stored, sent):
+    context = LLMContext([calls("a", arguments=stored)], [BOOK])
+    assert dialect.check(dialect.body(context)) == [("book", sent, NO_RESULT)]
+
+
 def test_results_that_cannot_be_given_as_such_are_told():
     assert turns(
         result("trimmed", "ref 41"), calls("a"), result("a", "ref 42"), has_tools=False
