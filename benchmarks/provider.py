@@ -3,10 +3,16 @@
 import json
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle, islice
 from typing import Any
 
 # Tokens in a response, and the seconds between them. Paced ones each arrive in a read of their own.
-RESPONSES = {"40, paced": (40, 0.002), "400, paced": (400, 0.002), "4,000, at once": (4000, 0.0)}
+RESPONSES = {"40, paced": (40, 0.01), "200, paced": (200, 0.01), "4,000, at once": (4000, 0.0)}
+REPLY = "Dr. Vale can see you at 9 a.m. on Monday. It costs $42.50, and takes about an hour. "
+
+
+def words(count: int) -> list[str]:
+    return [" " + word for word in islice(cycle(REPLY.split()), count)]
 
 
 def openai_events(count: int) -> list[Any]:
@@ -18,7 +24,7 @@ def openai_events(count: int) -> list[Any]:
     usage = {"prompt_tokens": 9, "completion_tokens": count, "total_tokens": count + 9}
     return [
         chunk({"role": "assistant", "content": ""}),
-        *[chunk({"content": " word"})] * count,
+        *(chunk({"content": word}) for word in words(count)),
         chunk({}, "stop"),
         {**chunk({}), "choices": [], "usage": usage},
         "[DONE]",
@@ -28,11 +34,11 @@ def openai_events(count: int) -> list[Any]:
 def anthropic_events(count: int) -> list[Any]:
     usage = {"input_tokens": 9, "output_tokens": count}
     message = {"id": "msg_1", "type": "message", "role": "assistant", "content": [], "model": "m"}
-    delta = {"type": "text_delta", "text": " word"}
+    deltas = ({"type": "text_delta", "text": word} for word in words(count))
     return [
         {"type": "message_start", "message": {**message, "usage": usage}},
         {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
-        *[{"type": "content_block_delta", "index": 0, "delta": delta}] * count,
+        *({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas),
         {"type": "content_block_stop", "index": 0},
         {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage},
         {"type": "message_stop"},

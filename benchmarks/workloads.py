@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import anyio
-from provider import RESPONSES
+from provider import RESPONSES, words
 
 PIPECAT_MODULES = (
     "frames.frames",
@@ -34,7 +34,6 @@ PIPECAT_FEATURES = (
     "processors.aggregators.llm_context",
     "processors.aggregators.llm_response_universal",
 )
-REPLY = "Dr. Vale can see you at 9 a.m. on Monday. It costs $42.50, and takes about an hour. "
 
 is_pipecat = sys.argv[1] == "pipecat"
 lib = SimpleNamespace()
@@ -100,8 +99,7 @@ def relays() -> list[Any]:
 
 
 def tokens(count: int) -> list[Any]:
-    words = REPLY.split()
-    return [lib.LLMTextFrame(" " + words[index % len(words)]) for index in range(count)]
+    return [lib.LLMTextFrame(word) for word in words(count)]
 
 
 async def cost(
@@ -190,18 +188,19 @@ class Tally(Relay):
 async def from_socket(provider: str, response: str) -> float:
     """Seconds for each token, with the cost of its request shared among them."""
     count, tally = RESPONSES[response][0], Tally()
-    repeats = max(400 // count, 1)
+    repeats = max(120 // count, 1)
     async with running([hosted_llm(provider), tally]) as send:
 
-        async def ask() -> None:
+        async def ask(response: str) -> None:
             context = lib.LLMContext([{"role": "user", "content": response}])
             await send([lib.LLMContextFrame(context), Flag()])
 
-        await ask()  # connects
+        await ask(next(iter(RESPONSES)))  # connects
+        tally.tokens = 0
         began = time.process_time()
         for _ in range(repeats):
-            await ask()
-        assert tally.tokens == (repeats + 1) * count
+            await ask(response)
+        assert tally.tokens == repeats * count
         return (time.process_time() - began) / (repeats * count)
 
 

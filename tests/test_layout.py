@@ -83,6 +83,7 @@ def test_importing_pipeflow_loads_nothing_heavy():
         ("services.mcp", "mcp", "mcp"),
         ("memory.geniffy", "geniffy", "geniffy"),
         ("observers.tracing", "opentelemetry", "tracing"),
+        ("services.vision", "PIL", "images"),
         ("audio.silero", "onnxruntime", "vad"),
     ],
 )

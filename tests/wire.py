@@ -64,6 +64,7 @@ class Received:
 class Server:
     url: str = ""
     requests: list = field(default_factory=list)  # POSTs, or WebSocket handshakes
+    others: list = field(default_factory=list)  # requests that only keep a connection open
     connections: int = 0
 
 
@@ -99,6 +100,8 @@ def http_server(*answers):
                 if method == b"POST":
                     answer = answers[min(len(server.requests), len(answers) - 1)]
                     server.requests.append(received)
+                else:
+                    server.others.append(received)
                 if not await _send(http, stream, answer(received) if callable(answer) else answer):
                     return
                 http.start_next_cycle()

@@ -9,7 +9,7 @@ import trio
 from attrs import asdict
 
 from pipeflow.frames import FrameDirection, MetricsFrame, ServiceCallFrame, TTSSpeakFrame
-from pipeflow.runtime.errors import logger
+from pipeflow.runtime.errors import logger, not_a
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.services.requests import (
     Backoff,
@@ -36,10 +36,11 @@ class Service(FrameProcessor):
     After transient trouble, a request is made up to `retries` more times.
     """
 
-    # How traces name a request. A provider sets the last two.
+    # How traces name a request. A provider sets `provider` and `model`.
     operation: ClassVar[str] = "request"
     provider: str = ""
     model: str = ""
+    _model_asked = ""
     # The attributes that `update_settings` may change.
     setting_names: ClassVar[tuple[str, ...]] = ()
 
@@ -65,6 +66,9 @@ class Service(FrameProcessor):
         if unknown := [name for name in changes if name not in self.setting_names]:
             offered = ", ".join(self.setting_names) or "none"
             raise ValueError(f"{self.name} has no setting {unknown[0]!r}; it has: {offered}")
+        for name in changes.keys() & {"model", "voice", "language"}:
+            if not (isinstance(changes[name], str) or (name, changes[name]) == ("language", None)):
+                raise TypeError(f"{name}: {not_a('a string', changes[name])}")
         for name, value in changes.items():
             setattr(self, name, value)
 
@@ -189,7 +193,8 @@ class Service(FrameProcessor):
             self._measure("ttfb", call.ttfb)
 
     def _finish_call(self, call: ServiceCallFrame, *, measures: bool = True) -> None:
-        call.provider, call.model = self.provider, self.model  # a fallback may have moved on
+        # Only now is it known which model was asked, and which of a fallback's services.
+        call.provider, call.model = self.provider, self._model_asked or self.model
         if measures and self.pipeline and self.pipeline.params.enable_usage_metrics:
             for name, amount in call.usage.items():
                 self._measure(name, amount)

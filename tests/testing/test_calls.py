@@ -43,7 +43,7 @@ async def production_agent(transport):
             await pipeline.queue_frame(EndFrame("transferred"))
             return f"{to} is ringing"
 
-        llm.register_function("transfer", transfer)
+        user.context.set_tools([transfer])
         await pipeline.queue_frame(TTSSpeakFrame("Hello!"))
         await pipeline.wait()
 

@@ -1,5 +1,6 @@
 """Text on its way to a provider, and the audio and word timings that come back."""
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -108,11 +109,11 @@ class Speech(Request[Sound]):
     async def finish(self) -> None:
         if self._seconds == self._resumed_at and self._utterance.text:
             raise ServiceError("a sentence came back with no audio", transient=True)
-        await self._push_timings(float("inf"))
+        await self._push_timings(math.inf)
 
     def rewind(self) -> bool:
         if seconds := self._seconds - self._resumed_at:
-            timed = self._voiced[-1].end if self._voiced else 0.0
+            timed = self._voiced[-1].end if self._voiced else -math.inf
             if not self._ahead_of_audio and seconds - timed > UNTIMED:
                 return False
             aligner = WordAligner(self._utterance.text)

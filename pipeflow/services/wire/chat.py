@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
+import trio
 from attrs import define, evolve, field
 from httpx_sse import EventSource
 
@@ -14,6 +15,7 @@ from pipeflow.services.wire.endpoint import Params
 from pipeflow.services.wire.http import HTTPService, reading
 from pipeflow.services.wire.messages import Json, merged
 from pipeflow.services.wire.options import Options, maker_of
+from pipeflow.services.wire.pace import Pace
 
 Piece = str | ToolCall | TokenUsage | None
 
@@ -92,7 +94,9 @@ class HostedLLMService(HTTPService, LLMService):
 
     async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         exchange = self.exchange(context)
+        self._model_asked = exchange.model
         body = merged(exchange.body, self.extra)
+        pace, now = Pace(), trio.lowlevel.current_clock().current_time
         try:
             async with (
                 self.post(exchange.path, body, exchange.params) as response,
@@ -101,6 +105,8 @@ class HostedLLMService(HTTPService, LLMService):
                 async for event in events:
                     for piece in exchange.read(event.data) if event.data else ():
                         yield piece
+                        if type(piece) is str and (pause := pace.pause_after(piece, now())):
+                            await trio.sleep(pause)
                     if exchange.is_over:
                         break
         except ServiceError:

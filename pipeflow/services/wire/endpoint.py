@@ -65,7 +65,7 @@ class Endpoint:
         self._headers.update({api.key_header: api.key_prefix + key} if key else {})
         self._headers.update(own)
         # Tells accounts apart, where calls share sockets and phrases, without holding the key.
-        self.identity = hashlib.sha256(repr((self.base_url, self.headers())).encode()).digest()
+        self.identity = hashlib.sha256(repr((self.base_url, dict(self._headers))).encode()).digest()
 
     def __repr__(self) -> str:
         return f"Endpoint({self.host!r})"
@@ -74,6 +74,8 @@ class Endpoint:
         return f".{self.host}".endswith(f".{domain}")
 
     def headers(self) -> dict[str, str]:
+        if self.missing_key:  # the test kit let it be made, but has not replaced it
+            raise self.error(f"needs a key: set {self.missing_key}", fatal=True)
         return dict(self._headers)
 
     def url(self, path: str, params: Params | None = None) -> httpx.URL:
@@ -101,7 +103,7 @@ class Endpoint:
         is_transient = status in (408, 409, 429) or status >= 500
         return self.error(
             f"answered {status}: {_explanation(body)}".removesuffix(": "),
-            fatal=status == 403,
+            fatal=status == 403 and "flagged" not in body,  # moderation is about one request
             transient=headers.get("x-should-retry", str(is_transient)).lower() == "true",
             retry_after=_retry_after(headers),
         )

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
+from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.wiring import stand_in_for
 from pipeflow.services.base import Service
 from pipeflow.services.wire.endpoint import API, Endpoint
@@ -28,11 +29,21 @@ class HostedService(Service):
         **options: Any,
     ) -> None:
         super().__init__(timeout=timeout, **options)
-        self.provider, self.model, self.extra = self.api.name, model, dict(extra or {})
+        self.provider, self.model, self.extra = self.api.name, model, extra
         self.endpoint = Endpoint(self.api, base_url, api_key, headers, connect_timeout)
         stand_ins = stand_in_for.get()
         if (variable := self.endpoint.missing_key) and not (stand_ins and stand_ins.covers(self)):
             raise ValueError(f"{self.name} needs a key: set {variable}, or pass api_key")
+
+    @property
+    def extra(self) -> Json:
+        return self._extra
+
+    @extra.setter
+    def extra(self, options: Json | None) -> None:
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"extra: {not_a('a dict', options)}")
+        self._extra = dict(options or {})
 
     def _identity(self) -> Hashable:
         settings = repr([getattr(self, name) for name in self.setting_names])

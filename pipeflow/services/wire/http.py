@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, TypeVar
 
@@ -32,6 +32,13 @@ class _Pool:
         )
         self.used_at: dict[bytes, float] = {}
 
+    async def send(self, request: httpx.Request) -> httpx.Response:
+        try:
+            return await self.client.send(request, stream=True)
+        except (httpx.RemoteProtocolError, httpx.ReadError):
+            # Most likely the server closed a pooled connection just as it was taken.
+            return await self.client.send(request, stream=True)
+
     async def close_with_trio(self) -> None:
         try:
             await trio.sleep_forever()
@@ -60,7 +67,8 @@ class HTTPService(HostedService):
         self._nap = trio.CancelScope()
 
     async def setup(self) -> None:
-        self.start_task(self._keep_connected, daemon=True)
+        if not self.endpoint.missing_key:
+            self.start_task(self._keep_connected, daemon=True)
 
     async def _keep_connected(self) -> None:
         pool, url = await _shared_pool(), self.endpoint.base_url
@@ -86,10 +94,9 @@ class HTTPService(HostedService):
         timeout = httpx.Timeout(None, connect=endpoint.connect_timeout)
         url = endpoint.url(path, params)
         pool.used_at[url.netloc] = trio.current_time()
+        request = pool.client.build_request("POST", url, headers=headers, timeout=timeout, **form)
         try:
-            async with pool.client.stream(
-                "POST", url, headers=headers, timeout=timeout, **form
-            ) as response:
+            async with aclosing(await pool.send(request)) as response:
                 if not response.is_success:
                     text = b""
                     with suppress(httpx.RequestError):  # the status says enough
