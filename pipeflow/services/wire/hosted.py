@@ -37,13 +37,13 @@ class HostedService(Service):
 
     @property
     def extra(self) -> Json:
-        return self._extra
+        return self._pass_through
 
     @extra.setter
     def extra(self, options: Json | None) -> None:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"extra: {not_a('a dict', options)}")
-        self._extra = dict(options or {})
+        self._pass_through = dict(options or {})
 
     def _identity(self) -> Hashable:
         settings = repr([getattr(self, name) for name in self.setting_names])
