@@ -60,6 +60,8 @@ class Service(FrameProcessor):
         if retries < 0:
             raise ValueError(f"retries must be 0 or more, not {retries}")
         self._not_before = -math.inf
+        # Set by a result on a lasting connection, whose loss then starts the retries afresh.
+        self._has_worked = False
 
     def update_settings(self, **changes: Any) -> None:
         """Change settings such as `voice` or `language`, from the next request on."""
@@ -124,12 +126,12 @@ class Service(FrameProcessor):
         """Call `connection` until it returns. Its trouble is raised when no retries are left."""
         backoff = Backoff(self.retries)
         while True:
-            began = trio.current_time()
+            began, self._has_worked = trio.current_time(), False
             try:
                 return await connection()
             except Exception as error:
-                lasted = trio.current_time() - began
-                if lasted >= HEALTHY_SECONDS and not isinstance(error, NoAnswerError):
+                has_lasted = trio.current_time() - began >= HEALTHY_SECONDS
+                if self._has_worked or (has_lasted and not isinstance(error, NoAnswerError)):
                     backoff = Backoff(self.retries)
                 delay = backoff.next_delay(explanation := explained(error))
                 if delay is None or delay > RETRY_WINDOW:

@@ -157,3 +157,9 @@ async def test_each_service_is_set_up_and_cleaned_up():
 def test_services_of_the_wrong_kind_or_number_are_refused(services, problem):
     with pytest.raises((TypeError, ValueError), match=problem):
         FallbackLLMService(services)
+
+
+async def test_a_recogniser_that_is_always_late_never_ends_a_call_that_its_spare_can_serve():
+    stt, lines = FallbackSTTService([Listener(always="stall"), Listener()]), ["Hello"] * 20
+    run = await run_frames(stt, [step for line in lines for step in (*speaking(line), Pause(40))])
+    assert run.downstream.texts == lines

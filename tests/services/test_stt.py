@@ -173,3 +173,10 @@ async def test_an_unknown_setting_is_reported_and_changes_nothing():
     run = await run_frames(stt := Listener(), [STTUpdateSettingsFrame({"language": "fr", "x": 1})])
     assert run.upstream == [ErrorFrame("Listener has no setting 'x'; it has: language")]
     assert stt.language is None
+
+
+@pytest.mark.parametrize("fault", ["drop", "stall"])
+async def test_faults_with_transcripts_between_them_do_not_use_up_the_retries(fault):
+    stt, lines = Listener(dict.fromkeys(range(3, 30, 3), fault), timeout=2), ["Hello"] * 20
+    run = await run_frames(stt, [step for line in lines for step in (*speaking(line), Pause(3))])
+    assert (run.downstream.texts, stt.connections) == (lines, 10)

@@ -78,6 +78,7 @@ class STTService(BaseSTTService):
         self._connection.deadline = math.inf
         self._expect_answer()
         if has_words:
+            self._has_worked = True
             self._count_request(answered=True)
 
     def update_settings(self, **changes: Any) -> None:
