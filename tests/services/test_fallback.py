@@ -163,3 +163,12 @@ async def test_a_recogniser_that_is_always_late_never_ends_a_call_that_its_spare
     stt, lines = FallbackSTTService([Listener(always="stall"), Listener()]), ["Hello"] * 20
     run = await run_frames(stt, [step for line in lines for step in (*speaking(line), Pause(40))])
     assert run.downstream.texts == lines
+
+
+def test_a_language_reaches_the_spare_when_the_first_service_has_none():
+    stt = FallbackSTTService([ScriptedSTT(), spare := Listener()], language="fr")
+    assert spare.language == "fr"
+    stt.update_settings(language="de")
+    assert spare.language == "de"
+    with pytest.raises(ValueError, match="no setting 'vocabulary'"):
+        stt.update_settings(vocabulary=["Zoë"])

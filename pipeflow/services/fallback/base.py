@@ -42,7 +42,9 @@ class Fallback(Service, Generic[S]):
         if min(late_after, recover_after) <= 0:
             raise ValueError("late_after and recover_after must be above zero")
         options.setdefault("timeout", math.inf)  # each service keeps its own time limits
+        common = {name: options.pop(name) for name in COMMON_SETTINGS if name in options}
         super().__init__(**options)
+        self.update_settings(**common)
         self.late_after, self.recover_after = late_after, recover_after
         self._rests_until = dict.fromkeys(self.services, -math.inf)
         self._cleanups = AsyncExitStack()
@@ -56,11 +58,14 @@ class Fallback(Service, Generic[S]):
         await self._cleanups.aclose()
 
     def update_settings(self, **changes: Any) -> None:
-        self.services[0].update_settings(**changes)
-        for service in self.services[1:]:
-            shared = set(changes) & set(COMMON_SETTINGS) & set(service.setting_names)
-            if shared:
-                service.update_settings(**{name: changes[name] for name in shared})
+        wanted: dict[S, dict[str, Any]] = {each: {} for each in self.services}
+        for name, value in changes.items():
+            takers = [each for each in self.services if name in each.setting_names]
+            for service in takers if takers and name in COMMON_SETTINGS else self.services[:1]:
+                wanted[service][name] = value
+        for service, settings in wanted.items():
+            if settings:
+                service.update_settings(**settings)
 
     def _ready(self) -> list[S]:
         now = trio.current_time()
