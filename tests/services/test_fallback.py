@@ -172,3 +172,10 @@ def test_a_language_reaches_the_spare_when_the_first_service_has_none():
     assert spare.language == "de"
     with pytest.raises(ValueError, match="no setting 'vocabulary'"):
         stt.update_settings(vocabulary=["Zoë"])
+
+
+@pytest.mark.parametrize("has_paused", [True, False])
+async def test_the_spare_gets_the_last_words_of_a_call(has_paused):
+    stt = FallbackSTTService([Listener({2: "stall"}), ScriptedSTT(delay=1)])
+    run = await run_frames(stt, speaking("One two three")[: None if has_paused else -1])
+    assert run.downstream.texts == ["One two three"]

@@ -46,6 +46,11 @@ class FallbackSTTService(Fallback[BaseSTTService], STTService):
         self.takes_signals = getattr(self._current, "takes_signals", True)
         await super()._listen_once()
 
+    def _await_last_words(self) -> float:
+        self._expect_answer()  # a hang-up in the middle of speech comes with no pause
+        spares = [each.timeout for each in self._ready() if each is not self._current]
+        return self.timeout + max(spares, default=0)
+
     def _place_in_line(self, service: BaseSTTService) -> float:
         return max(self._rests_until[service], trio.current_time())
 

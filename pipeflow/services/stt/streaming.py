@@ -150,10 +150,14 @@ class STTService(BaseSTTService):
         self._audio_ended, self._is_speaking = True, False
         if self._feed:
             self._feed.close()
-        with trio.move_on_after(self.timeout) as limit:
+        with trio.move_on_after(seconds := self._await_last_words()) as limit:
             await self._finished.wait()
         if limit.cancelled_caught:
-            await self.push_error(f"no last transcript for {self.timeout:g} s")
+            await self.push_error(f"no last transcript for {seconds:g} s")
+
+    def _await_last_words(self) -> float:
+        """The audio has ended. Returns the seconds that its transcript may take."""
+        return self.timeout
 
     async def _keep_listening(self) -> None:
         try:
