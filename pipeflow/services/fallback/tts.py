@@ -27,6 +27,10 @@ class FallbackTTSService(Fallback[TTSService], TTSService):
     def _identity(self) -> Hashable:
         return (self._ready() or self.services)[0]._identity()
 
+    def _let_go(self) -> None:
+        for service in self.services:
+            service._let_go()
+
     async def _converted(self, text: str, service: TTSService) -> Results[Sound]:
         converter = AudioConverter(self.sample_rate)
         async with aclosing(service.synthesize(text)) as results:

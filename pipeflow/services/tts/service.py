@@ -69,10 +69,17 @@ class TTSService(Service):
 
     async def prepare(self, phrase: str) -> None:
         """Put `phrase` in the cache now, so that even its first use has no delay."""
-        for _, spoken in _sentences_of(phrase):
-            if self._identity() and not phrases.cache.get(self._cache_key(spoken)):
-                request = Request(partial(self._caching, Utterance(spoken)), characters=len(spoken))
-                await self._carry_out(request, measures=False)
+        try:
+            for _, spoken in _sentences_of(phrase):
+                if self._identity() and not self._cached(spoken):
+                    attempt = partial(self._caching, Utterance(spoken))
+                    await self._carry_out(Request(attempt, characters=len(spoken)), measures=False)
+        finally:
+            if not self.pipeline:  # no cleanup is coming
+                self._let_go()
+
+    def _let_go(self) -> None:
+        """Give back any connection that is held. Here there is none."""
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, InterruptionFrame):
@@ -166,6 +173,9 @@ class TTSService(Service):
 
     def _cache_key(self, spoken: str) -> Hashable:
         return self._identity(), self.sample_rate, spoken
+
+    def _cached(self, spoken: str) -> list[Sound]:
+        return phrases.cache.get(self._cache_key(spoken)) or []
 
     async def _caching(self, utterance: Utterance) -> Results[Sound]:
         key, sounds = self._cache_key(utterance.text), list[Sound]()

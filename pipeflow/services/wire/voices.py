@@ -174,13 +174,6 @@ class SocketTTSService(HostedService, StreamingTTSService):
     async def cleanup(self) -> None:
         self._let_go()
 
-    async def prepare(self, phrase: str) -> None:
-        try:
-            await super().prepare(phrase)
-        finally:
-            if not self.pipeline:
-                self._let_go()
-
     def _connect(self) -> _Line:
         socket, line = self.socket(), self._line
         address = _address_of(socket)

@@ -33,6 +33,7 @@ from pipeflow import (
     TTSWordTimingFrame,
 )
 from pipeflow.services import elevenlabs
+from pipeflow.services.fallback import FallbackTTSService
 from pipeflow.services.tts import streaming
 from pipeflow.services.wire import voices
 from pipeflow.services.wire.socket import KeepAlive
@@ -446,3 +447,11 @@ async def test_a_change_in_the_middle_of_an_utterance_leaves_it_whole(fake):
         tts.update_settings(voice="second", language="de")
         await pipeline.queue_frames([second, end])
     assert (speaker.words, pipeline.errors) == ("One two. Three four.", [])
+
+
+@against(*VOICES)
+async def test_a_fallback_that_prepared_a_phrase_leaves_its_socket_for_a_call(fake):
+    async with fake.serving():
+        await FallbackTTSService([fake.service(), fake.service()], late_after=99).prepare("Hello.")
+        assert await fake.attempt() == (TEXT, [])
+    assert fake.server.connections == 1
