@@ -2,8 +2,9 @@ import pytest
 from stages import Speaker, make_agent, said
 
 from pipeflow import PipelineParams, TTSAudioRawFrame, TTSSpeakFrame, TTSUpdateSettingsFrame
+from pipeflow.services.fallback import FallbackTTSService
 from pipeflow.services.tts import phrases
-from pipeflow.testing import ScriptedLLM, ScriptedTTS, run_frames, simulate_call
+from pipeflow.testing import Pause, ScriptedLLM, ScriptedTTS, run_frames, simulate_call
 
 APOLOGY = PipelineParams().apology
 NO_APOLOGY = {"params": PipelineParams(apology=None)}
@@ -78,3 +79,25 @@ async def test_a_voice_that_never_worked_plays_a_tone():
     await run_frames([tts, speaker := Speaker()], [TTSSpeakFrame("Hi. There.")])
     assert speaker.played == phrases.trouble_tone(8000)
     assert any(speaker.played)
+
+
+async def test_the_apology_outlasts_a_change_of_voice():
+    (tts := Hosted()).fails_on = "never"
+    change = TTSUpdateSettingsFrame({"voice": "b"})
+    frames = [TTSSpeakFrame("Hi."), Pause(1), change, TTSSpeakFrame("Well I never.")]
+    await run_frames([tts, speaker := Speaker()], frames)
+    assert speaker.words == f"Hi. {APOLOGY}"
+
+
+async def test_a_fallback_apologises_for_a_sentence_that_its_spare_cannot_take_up():
+    class Cut(Hosted):
+        async def synthesize(self, text):
+            async for sound in super().synthesize(text.removesuffix(" never.")):
+                yield sound
+            if "never" in text:
+                raise OSError
+
+    tts = FallbackTTSService([Cut(word_timings=False), ScriptedTTS()])
+    frames = [TTSSpeakFrame("Hi."), Pause(1), TTSSpeakFrame("Well I never.")]
+    await run_frames([tts, speaker := Speaker()], frames)
+    assert speaker.words == f"Hi. Well I {APOLOGY}"

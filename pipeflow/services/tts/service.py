@@ -54,6 +54,8 @@ class TTSService(Service):
         self.sample_rate = sample_rate
         self._pieces: FlushOnPause = Sentences(self, Sink(self._speak))
         self._in_speech = self._has_prepared_apology = False
+        # Kept for the call, since the cache has none for a new voice or a fallback's spare.
+        self._prepared_apology: list[tuple[str, list[Sound]]] = []
         # Speaking on after a lost sentence could change what the reply means.
         self._has_failed = False
         # Where a TTSSpeakFrame's text meets a response's, neither brings the space between them.
@@ -141,8 +143,8 @@ class TTSService(Service):
             return
         with trio.CancelScope() as self._synthesis:
             await self._announce(sentence)
-            if is_fixed and await self._replay(spoken):
-                return
+            if is_fixed and (sounds := self._cached(spoken)):
+                return await self._replay(sounds)
             await self._deliver(Utterance(spoken), is_fixed=is_fixed)
 
     async def _announce(self, text: str, *, continues: bool = False) -> None:
@@ -187,31 +189,34 @@ class TTSService(Service):
         if has_audio and key == self._cache_key(utterance.text):  # the voice is still the same
             phrases.cache.put(key, sounds)
 
-    async def _replay(self, spoken: str) -> bool:
-        if not (sounds := phrases.cache.get(self._cache_key(spoken))):
-            return False
-        speech = Speech(Utterance(spoken), lambda _: replay([]), self.sample_rate, self.push_frame)
+    async def _replay(self, sounds: list[Sound]) -> None:
+        speech = Speech(Utterance(""), lambda _: replay([]), self.sample_rate, self.push_frame)
         for sound in sounds:
             await speech.take(sound)
         await speech.finish()
         await self.push_frame(TTSSentenceEndFrame())
-        return True
+
+    def _cached_apology(self) -> list[tuple[str, list[Sound]]]:
+        sentences = _sentences_of(self._apology or "")
+        found = [(sentence, self._cached(spoken)) for sentence, spoken in sentences]
+        return found if all(sounds for _, sounds in found) else []
 
     async def _prepare_apology(self) -> None:
         try:
             await self.prepare(self._apology or "")
+            self._prepared_apology = self._cached_apology()
         except Exception as error:
             logger.warning("%s: the apology is not ready: %s", self.name, explained(error))
 
     async def _apologize(self) -> None:
-        sentences = _sentences_of(self._apology or "")
-        if not all(phrases.cache.get(self._cache_key(spoken)) for _, spoken in sentences):
+        sentences = self._cached_apology() or self._prepared_apology
+        if self._apology and not sentences:
             tone = phrases.trouble_tone(self.sample_rate)
             return await self.push_frame(TTSAudioRawFrame(tone, self.sample_rate))
         self._at_seam = True
-        for sentence, spoken in sentences:
+        for sentence, sounds in sentences:
             await self._announce(sentence)
-            await self._replay(spoken)
+            await self._replay(sounds)
 
 
 def _sentences_of(text: str) -> list[tuple[str, str]]:
