@@ -179,3 +179,15 @@ async def test_the_spare_gets_the_last_words_of_a_call(has_paused):
     stt = FallbackSTTService([Listener({2: "stall"}), ScriptedSTT(delay=1)])
     run = await run_frames(stt, speaking("One two three")[: None if has_paused else -1])
     assert run.downstream.texts == ["One two three"]
+
+
+async def test_an_utterance_that_every_recogniser_refuses_does_not_end_the_call():
+    class Picky(ScriptedSTT):
+        async def transcribe(self, audio):
+            if (text := await super().transcribe(audio)) == "Eh":
+                raise ServiceError("too short")
+            return text
+
+    agent = make_agent(ScriptedLLM(["Ok."]), stt=FallbackSTTService([Picky(), Picky()]))
+    call = await simulate_call(agent, ["Eh", "Hello"])
+    assert (call.heard, len(call.errors)) == ([PipelineParams().apology, "Ok."], 2)

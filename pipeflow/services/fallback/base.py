@@ -71,6 +71,9 @@ class Fallback(Service, Generic[S]):
         now = trio.current_time()
         return [each for each in self.services if self._rests_until[each] <= now]
 
+    def _spares_for(self, service: S) -> list[S]:
+        return [each for each in self._ready() if each is not service]
+
     def _candidates(self) -> list[S]:
         """Those that are ready, and then those that may have recovered sooner than expected."""
         usable = (each for each in self.services if self._rests_until[each] < math.inf)
@@ -79,7 +82,7 @@ class Fallback(Service, Generic[S]):
     def _use(self, service: S) -> float:
         """Returns the seconds that it has for a first result."""
         self.provider, self.model = service.provider, service.model
-        has_spare = any(each is not service for each in self._ready())
+        has_spare = bool(self._spares_for(service))
         return min(self.late_after, service.timeout) if has_spare else service.timeout
 
     async def _rest(self, service: S, trouble: Exception) -> ServiceError:

@@ -8,7 +8,7 @@ import trio
 from pipeflow.audio.utterances import UtteranceCutter
 from pipeflow.frames import STTStartedFrame, STTStoppedFrame
 from pipeflow.services.fallback.base import Fallback
-from pipeflow.services.requests import NoAnswerError, ServiceError
+from pipeflow.services.requests import NoAnswerError, ServiceError, explained
 from pipeflow.services.stt import Audio, BaseSTTService, SegmentedSTTService, Signal, STTService
 
 
@@ -48,8 +48,8 @@ class FallbackSTTService(Fallback[BaseSTTService], STTService):
 
     def _await_last_words(self) -> float:
         self._expect_answer()  # a hang-up in the middle of speech comes with no pause
-        spares = [each.timeout for each in self._ready() if each is not self._current]
-        return self.timeout + max(spares, default=0)
+        spares = self._spares_for(self._current)
+        return self.timeout + max((each.timeout for each in spares), default=0)
 
     def _place_in_line(self, service: BaseSTTService) -> float:
         return max(self._rests_until[service], trio.current_time())
@@ -71,13 +71,15 @@ class FallbackSTTService(Fallback[BaseSTTService], STTService):
 
         async def transcribe(parts: list[bytes], until: float) -> None:
             for part in parts:
-                text = ""
+                text = None
                 await self.push_frame(STTStartedFrame())
                 try:
-                    text = await service.transcribe(part)
-                    await self.push_transcript(text, until=until)
+                    text = await self._transcript_of(service, part)
+                    await self.push_transcript(text or "", until=until)
                 finally:
-                    await self.push_frame(STTStoppedFrame(had_words=bool(text.strip())))
+                    await self.push_frame(STTStoppedFrame(had_words=bool(text and text.strip())))
+                if text is None and not (self._awaits_words or self.is_ending):
+                    await self._apologize()
 
         async for item in audio:
             if item is Signal.SPEAKING:
@@ -89,3 +91,14 @@ class FallbackSTTService(Fallback[BaseSTTService], STTService):
                 parts = cutter.feed(item, self.sample_rate, 1)
                 await transcribe(parts, seconds_read - cutter.held_seconds)
         await transcribe(cutter.stop(), seconds_read)
+
+    async def _transcript_of(self, service: SegmentedSTTService, audio: bytes) -> str | None:
+        """None if the last service refuses `audio`, which costs that utterance and not the call."""
+        try:
+            return await service.transcribe(audio)
+        except Exception as trouble:
+            error = explained(trouble)
+            if error.transient or error.fatal or self._spares_for(service):
+                raise
+            await self.push_error(f"{service.name}: {error}", trouble)
+            return None
