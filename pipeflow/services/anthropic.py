@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from attrs import define
 
 from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.tools.calls import as_content
 from pipeflow.services.requests import TokenUsage
 from pipeflow.services.wire.chat import DraftCall, Exchange, HostedLLMService, Piece
 from pipeflow.services.wire.endpoint import API
@@ -50,6 +51,7 @@ class _Item:
     text: str = ""
     id: str = ""
     name: str = ""
+    input: Json | None = None
     partial_json: str = ""
     stop_reason: str | None = None
 
@@ -118,8 +120,10 @@ class _Message(Exchange):
             case "content_block_start":
                 if item.type == "tool_use":
                     self._open[event.index] = draft = DraftCall(item.name, item.id)
+                    draft.whole_arguments = as_content(item.input or {})
                     self.drafts.append(draft)
-                yield item.text or None
+                if item.text or item.type != "text":  # an empty start to the text is no progress
+                    yield item.text or None
             case "content_block_delta":
                 if event.index in self._open:
                     self._open[event.index].arguments.append(item.partial_json)

@@ -1,11 +1,13 @@
 """The base class of LLMs that stream a response as server-sent events."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, ClassVar
 
+import httpx
 import trio
 from attrs import define, evolve, field
-from httpx_sse import EventSource
+from httpx_sse import EventSource, ServerSentEvent
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import ToolCall
@@ -19,6 +21,9 @@ from pipeflow.services.wire.pace import Pace
 
 Piece = str | ToolCall | TokenUsage | None
 
+# Seconds that the count of tokens may take, once a response has said why it stopped.
+LAST_EVENTS = 1.0
+
 
 @define
 class DraftCall:
@@ -28,6 +33,8 @@ class DraftCall:
     id: str = ""
     arguments: list[str] = field(factory=list)
     extra: Json = field(factory=dict)
+    # What it came with, which counts if no pieces follow.
+    whole_arguments: str = ""
 
 
 class Exchange:
@@ -62,7 +69,8 @@ class Exchange:
         for draft in drafts:
             name, id = names.get(draft.name, draft.name), "" if draft.id in ids else draft.id
             ids.add(id)
-            yield evolve(ToolCall.from_json(name, "".join(draft.arguments), id), extra=draft.extra)
+            arguments = "".join(draft.arguments) or draft.whole_arguments
+            yield evolve(ToolCall.from_json(name, arguments, id), extra=draft.extra)
 
     def blocked(self, reason: str) -> ServiceError:
         return self.endpoint.error(f"blocked the response ({reason})")
@@ -97,20 +105,34 @@ class HostedLLMService(HTTPService, LLMService):
         self._model_asked = exchange.model
         body = merged(exchange.body, self.extra)
         pace, now = Pace(), trio.lowlevel.current_clock().current_time
-        try:
-            async with (
-                self.post(exchange.path, body, exchange.params) as response,
-                reading(EventSource(response).aiter_sse()) as events,
-            ):
-                async for event in events:
-                    for piece in exchange.read(event.data) if event.data else ():
-                        yield piece
-                        if type(piece) is str and (pause := pace.pause_after(piece, now())):
-                            await trio.sleep(pause)
-                    if exchange.is_over:
-                        break
-        except ServiceError:
-            if not exchange.is_complete:  # or else no more than the count of tokens was lost
-                raise
-        if not exchange.is_complete:
-            raise self.endpoint.error("broke off its response", transient=True)
+        async with (
+            self.post(exchange.path, body, exchange.params) as response,
+            reading(EventSource(response).aiter_sse()) as events,
+        ):
+            asked_at = now()
+            async for event in events:
+                came_at = now()
+                for piece in exchange.read(event.data) if event.data else ():
+                    yield piece
+                    if type(piece) is str and (
+                        pause := pace.pause_after(piece, came_at, came_at - asked_at)
+                    ):
+                        await trio.sleep(pause)
+                if exchange.is_complete:
+                    break
+                asked_at = now()  # the time that later stages took is no wait for the provider
+            else:
+                raise self.endpoint.error("broke off its response", transient=True)
+            for piece in await self._last_pieces(exchange, events):
+                yield piece
+
+    async def _last_pieces(
+        self, exchange: Exchange, events: AsyncIterator[ServerSentEvent]
+    ) -> list[Piece]:
+        """The response is whole, so trouble now costs no more than its count of tokens."""
+        pieces: list[Piece] = []
+        patience = min(LAST_EVENTS, self.stall_timeout / 2)
+        with trio.move_on_after(patience), suppress(ServiceError, httpx.RequestError):
+            while not exchange.is_over and (event := await anext(events, None)):
+                pieces += exchange.read(event.data) if event.data else ()
+        return pieces

@@ -60,6 +60,8 @@ class Endpoint:
         self._secrets = [key, *own.values()]
         if not all(each.isascii() and each.isprintable() for each in self._secrets):
             raise ValueError(f"{self._key_source} or a header has a character that HTTP forbids")
+        # A provider may quote a header's token without its scheme, such as "Bearer".
+        self._secrets += [value.rpartition(" ")[2] for value in own.values()]
         self.missing_key = " or ".join(variables) if not key else ""
         self._headers = httpx.Headers(api.headers)
         self._headers.update({api.key_header: api.key_prefix + key} if key else {})

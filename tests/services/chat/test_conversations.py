@@ -157,6 +157,18 @@ async def test_anthropics_base_url_may_lack_its_version(ending):
     assert server.requests[0].headers["anthropic-version"] == "2026-10-21"
 
 
+async def test_a_call_that_starts_with_all_its_arguments_keeps_them():
+    start = {"type": "tool_use", "id": "1", "name": "book", "input": {"day": "a"}}
+    async with http_server(sse(*ANTHROPIC.block(0, start), *ANTHROPIC.events()[2:])) as server:
+        assert A in await pieces(ANTHROPIC.llm(server))
+
+
+async def test_an_empty_start_to_anthropics_text_does_not_keep_it_from_being_late():
+    async with http_server(ANTHROPIC.reply("Hi")) as server:
+        got = [each async for each in ANTHROPIC.llm(server).generate(LLMContext())]
+    assert [each for each in got if not isinstance(each, TokenUsage)] == ["Hi"]
+
+
 def with_key(dialect):
     name = dialect.variable
     skip = pytest.mark.skipif(not os.environ.get(name), reason=f"{name} is not set")

@@ -133,6 +133,17 @@ async def test_a_response_that_has_said_why_it_stopped_is_whole(dialect, stop, t
     assert (outcome.said, outcome.errors) == ("Hello.", [])
 
 
+@pytest.mark.parametrize("then", ["end", "cut", "stall"])
+async def test_a_whole_response_does_without_its_count_of_tokens(dialect, then):
+    events = dialect.events("Hello.")
+    for event in events:
+        if isinstance(event, dict):
+            event.pop("usage", None), event.pop("usageMetadata", None)
+    async with http_server(sse(*(e for e in events if e != "[DONE]"), then=then)) as server:
+        outcome = await ask(dialect.llm(server, stall_timeout=0.6))
+    assert (outcome.said, outcome.errors, outcome.apologies) == ("Hello.", [], 0)
+
+
 async def test_thoughts_are_progress_but_not_text(dialect):
     async with http_server(sse(*dialect.thought(), *dialect.events("Yes."))) as server:
         got = [each async for each in dialect.llm(server).generate(asking())]
@@ -187,3 +198,9 @@ async def test_no_key_shows_even_when_the_server_echoes_it(dialect, status, in_s
     assert any(record.name.startswith("httpcore") for record in caplog.records)
     shown = [caplog.text, llm, vars(llm), outcome, *map(traceback.format_exception, raised)]
     assert KEY not in repr(shown)
+
+
+async def test_a_key_given_in_a_header_is_hidden_without_its_scheme(dialect):
+    async with http_server(refuse(400, f"about {KEY}")) as server:
+        llm = dialect.llm(server, api_key=None, headers={"Authorization": f"Bearer {KEY}"})
+        assert (await ask(llm)).errors == ["127.0.0.1 answered 400: about [hidden]"]
