@@ -63,6 +63,7 @@ class Reply:
     seconds_per_word: float = 0.01
     then: object = None
     error: dict | None = None
+    incomplete: str | None = None  # the reason
     audio_first: bool = False
 
 
@@ -242,6 +243,8 @@ class Session:
         outcome["usage"] = {"input_tokens": 100, "output_tokens": len(reply.text.split())}
         if reply.error:
             outcome |= {"status": "failed", "status_details": {"error": reply.error}}
+        if reply.incomplete:
+            outcome |= {"status": "incomplete", "status_details": {"reason": reply.incomplete}}
         self.active = None
         await self.send("response.done", response=outcome)
 

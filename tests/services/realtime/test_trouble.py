@@ -217,3 +217,18 @@ async def test_text_apart_from_a_call_raises_its_trouble():
     async with socket_server(model) as server:
         with pytest.raises(ServiceError, match="Too long"):
             await OpenAIRealtimeService(base_url=server.url).complete(LLMContext())
+
+
+@pytest.mark.parametrize("lead_in", ["", "Let me book."])
+@pytest.mark.parametrize(
+    ("reason", "problem"), [("max_output_tokens", "token limit"), ("content_filter", "blocked")]
+)
+async def test_a_call_that_is_cut_off_gets_the_apology_and_no_retry(lead_in, reason, problem):
+    def book():
+        booked.append(True)
+
+    booked, model = [], Model(Reply(lead_in, calls=[("book", {})], incomplete=reason))
+    async with calling(model, params=SORRY, context=LLMContext(tools=[book])) as call:
+        await call.type("Book")
+    assert call.speaker.words == f"{lead_in} Sorry.".strip()
+    assert (booked, len(model.asked), [problem in each for each in call.errors]) == ([], 1, [True])

@@ -40,6 +40,7 @@ class Usage:
 
 @frozen
 class Details:
+    reason: str | None = None
     error: Problem | None = None
 
 

@@ -220,8 +220,7 @@ class Session:
                 response.id = event.response.id
             case events.ResponseDone(outcome) if response and outcome.id == response.id:
                 response.finish(outcome)
-                problem = outcome.status_details and outcome.status_details.error
-                self._end(response, self._refusal(problem) if problem else None)
+                self._end(response, self._failure(outcome))
             case events.Committed() if not self._utterance.id:
                 self._utterance.id = event.item_id
                 self._conversation.items.append(self._utterance)
@@ -252,6 +251,15 @@ class Session:
             if not response or problem.code == "session_expired":
                 raise ServiceError(str(error), transient=True)
             self.close(error)  # the request was at fault, and not the connection
+
+    def _failure(self, outcome: events.Outcome) -> ServiceError | None:
+        details = outcome.status_details or events.Details()
+        if details.reason == "content_filter":
+            return self._endpoint.error("blocked the response (content_filter)")
+        has_call = any(each.type == "function_call" for each in outcome.output)
+        if details.reason == "max_output_tokens" and has_call:
+            return self._endpoint.error("reached the token limit in a tool call: raise max_tokens")
+        return self._refusal(details.error) if details.error else None
 
     def _refusal(self, problem: events.Problem) -> ServiceError:
         return self._endpoint.refusal(problem.status, problem.message or problem.code or "")
