@@ -99,6 +99,12 @@ async def run_blocking(function: Callable[[], T]) -> T:
             outcome.set_result(function())
         except Exception as error:
             outcome.set_exception(error)
+        except BaseException as error:
+            import asyncio
+
+            if not isinstance(error, asyncio.CancelledError):
+                raise
+            outcome.set_exception(CancelledError())  # of the function's own loop, not of the call
 
     async with _waiting_outside():
         await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_this_run().threads)

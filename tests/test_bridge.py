@@ -202,3 +202,12 @@ async def test_blocking_tools_leave_trios_threads_for_others():
         await trio.testing.wait_all_tasks_blocked()
         await trio.to_thread.run_sync(barrier.wait, 10)
     assert not barrier.broken
+
+
+async def test_a_blocking_tool_whose_own_loop_is_cancelled_fails_and_the_call_goes_on():
+    def look_up():
+        asyncio.run(fail(asyncio.CancelledError()))
+
+    llm = ScriptedLLM([ToolCall("look_up"), "Sorry."])
+    call = await simulate_call(make_agent(llm, tools=[look_up]), ["Go"])
+    assert (call.heard, len(call.errors)) == (["Sorry."], 1)
