@@ -1,8 +1,10 @@
 """P9: every tool call has exactly one result message."""
 
 import json
+import sqlite3
 import threading
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import date
 from datetime import time as time_of_day
@@ -375,3 +377,19 @@ async def test_registering_keeps_a_functions_options_unless_it_gives_its_own(opt
     llm.register_function("book", tool(timeout=2)(takes(3)), **options)
     call = await simulate_call(make_agent(llm, tools=named("book")), ["Go"])
     assert told in results(call.messages)[0]
+
+
+async def test_rows_and_views_give_their_contents_and_an_iterator_is_a_failure():
+    def rows():
+        with closing(sqlite3.connect(":memory:")) as database:
+            database.row_factory = sqlite3.Row
+            return {"all": database.execute("select 4 as seats").fetchall()}.values()
+
+    def lazy():
+        return map(str, [4])
+
+    llm = ScriptedLLM([[ToolCall("rows"), ToolCall("lazy")], "Done."])
+    call = await simulate_call(make_agent(llm, tools=[rows, lazy]), ["Go"])
+    found, failed = results(call.messages)
+    assert (found, "failed" in failed) == ('[[{"seats": 4}]]', True)
+    assert "make a list" in str(call.errors[0].exception)

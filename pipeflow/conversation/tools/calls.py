@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping, Set
+from collections import deque
+from collections.abc import Iterator, Set, ValuesView
 from contextlib import suppress
 from datetime import date, time
 from enum import Enum
@@ -46,14 +47,17 @@ def _plain(value: Any) -> Any:
         return _plain(value.value)
     if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    if isinstance(value, Mapping):
-        return {as_content(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if hasattr(type(value), "keys") and hasattr(value, "__getitem__"):  # database rows too
+        return {as_content(key): _plain(item) for key, item in dict(value).items()}
+    if isinstance(value, Iterator):  # reading it here could block every call, or never end
+        raise TypeError(f"a tool's result can't hold a {type(value).__name__}: make a list of it")
+    if isinstance(value, list | tuple | deque | ValuesView):
         return [_plain(each) for each in value]
     if isinstance(value, Set):
         return sorted(map(_plain, value), key=str)  # so that a test repeats exactly
-    if has(kind := type(value)) or dataclasses.is_dataclass(kind):
-        parts = fields(kind) if has(kind) else dataclasses.fields(kind)
+    kind: Any = type(value)
+    if has(kind) or dataclasses.is_dataclass(kind):
+        parts = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else fields(kind)
         shown = (each.name for each in parts if each.repr and not each.name.startswith("_"))
         return {name: _plain(getattr(value, name)) for name in shown}
     return value.isoformat() if isinstance(value, date | time) else str(value)
