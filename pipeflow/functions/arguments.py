@@ -122,7 +122,8 @@ def _union(value: Any, kind: Any) -> Any:
         except _UnfitError as error:
             failures.append(error.problems)
     if close := [each for each in failures if each[0][0] or not each[0][1].startswith("must be")]:
-        raise _UnfitError(inside=min(close, key=len))  # it has the shape of this member
+        closest = min(close, key=len)  # it has the shape of this member
+        raise _UnfitError(inside=closest)
     raise _UnfitError(
         " or ".join(problems[0][1] for problems in failures).replace("or must be", "or")
     )

@@ -93,7 +93,7 @@ def fields_of(record: Any) -> list[Field]:
         # `__required_keys__` can't see these two marks in an annotation that is a string.
         marks = {Required: True, NotRequired: False}
         return [
-            Field(name, kind, marks.get(get_origin(kind), name in record.__required_keys__))  # type: ignore[attr-defined]
+            Field(name, kind, marks.get(get_origin(kind), name in record.__required_keys__))
             for name, kind in hints.items()
         ]
     if attrs.has(record):

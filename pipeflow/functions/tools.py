@@ -59,7 +59,7 @@ def tool(function: Function | None = None, /, **options: Any) -> Any:
     """Set the options that a function has when it is used as a tool. It stays callable."""
     ToolOptions(**options)
     if function is None:
-        return lambda function: tool(function, **options)  # type: ignore[call-overload]
+        return lambda function: tool(function, **options)
     if not callable(function):
         raise TypeError("give the options of @tool by keyword, as in @tool(name=...)")
     if not hasattr(function, "__dict__") or hasattr(function, "__self__"):
