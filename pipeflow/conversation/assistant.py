@@ -148,11 +148,15 @@ class LLMAssistantAggregator(LLMContextAggregator):
         # A response that called tools is in the context already, ahead of their results.
         messages = self._context.messages
         if self._response and "tool_calls" in self._response:
-            heard = self._response["content"] = f"{self._response['content'] or ''} {text}".strip()
+            heard = f"{self._response['content'] or ''} {text}".strip()
             for stored in reversed(messages):
                 if _makes_calls_of(self._response, stored):
-                    stored["content"] = heard
+                    stored["content"] = self._response["content"] = heard
                     return stored
+                if stored["role"] == self.role and stored.get("content"):
+                    break  # other words were heard in between, so these go after them
+            else:
+                self._response["content"] = heard
         message = super()._add(text)
         calls_at = len(messages) - 2
         while calls_at > 0 and messages[calls_at]["role"] == "tool":

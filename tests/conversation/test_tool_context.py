@@ -322,3 +322,23 @@ async def test_a_hand_over_keeps_the_callers_memory_and_the_summary(instructions
     kept = before.replace("You greet.", "").replace("Be brief.", "")
     assert "They chatted." in kept and "<caller_memory>" in kept
     assert after.split() == ["You", "do", "billing.", *kept.split()]
+
+
+async def test_words_of_an_old_tool_and_a_new_one_are_stored_in_the_order_they_were_heard():
+    async def old(call: ToolContext):
+        await trio.sleep(0.6)
+        await call.say("First words.")
+
+    async def new(call: ToolContext):
+        await call.say("Second words.")
+
+    async def script(caller):
+        await caller.type("One")
+        await caller.wait(1)
+        await caller.type("Two")
+        await caller.wait(20)
+
+    llm = ScriptedLLM([ToolCall("old"), ToolCall("new"), "Done.", "Done."], delay=0.8)
+    call = await simulate_call(make_agent(llm, tools=[old, new]), script)
+    stored = [text for role, text in said(call.messages) if role == "assistant" and text]
+    assert stored[:2] == call.heard[:2] == ["First words.", "Second words."]

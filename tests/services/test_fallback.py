@@ -191,3 +191,21 @@ async def test_an_utterance_that_every_recogniser_refuses_does_not_end_the_call(
     agent = make_agent(ScriptedLLM(["Ok."]), stt=FallbackSTTService([Picky(), Picky()]))
     call = await simulate_call(agent, ["Eh", "Hello"])
     assert (call.heard, len(call.errors)) == ([PipelineParams().apology, "Ok."], 2)
+
+
+async def test_retry_after_is_honoured_when_the_others_fail_too():
+    first = always(ServiceError("slow down", transient=True, retry_after=60))
+    second = always(ServiceError("busy", transient=True))
+    await run_frames(FallbackLLMService([first, second]), [ASK, Pause(20), ASK])
+    assert (len(first.requests), len(second.requests)) == (1, 6)
+
+
+async def test_an_llm_that_only_thinks_is_late():
+    class Thinker(ScriptedLLM):
+        async def generate(self, context):
+            while True:
+                await trio.sleep(0.4)
+                yield None
+
+    run = await run_frames(FallbackLLMService([Thinker([]), always("B")]), [ASK])
+    assert (run.downstream.texts, run.duration) == (["B"], 3)

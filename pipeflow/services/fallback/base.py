@@ -76,8 +76,10 @@ class Fallback(Service, Generic[S]):
 
     def _candidates(self) -> list[S]:
         """Those that are ready, and then those that may have recovered sooner than expected."""
-        usable = (each for each in self.services if self._rests_until[each] < math.inf)
-        return list(dict.fromkeys([*self._ready(), *usable]))
+        usable = [each for each in self.services if self._rests_until[each] < math.inf]
+        willing = [each for each in usable if each._not_before <= trio.current_time()]
+        soonest = sorted(usable, key=lambda each: each._not_before)[:1]
+        return list(dict.fromkeys([*self._ready(), *willing])) or soonest
 
     def _use(self, service: S) -> float:
         """Returns the seconds that it has for a first result."""
@@ -91,21 +93,24 @@ class Fallback(Service, Generic[S]):
         service._note_trouble(error)
         rest = math.inf if error.fatal else max(self.recover_after, error.retry_after)
         self._rests_until[service] = trio.current_time() + rest
-        problem = f"{service.name}: {error}"
+        service._not_before = trio.current_time() + error.retry_after
+        problem, candidates = f"{service.name}: {error}", self._candidates()
         if has_spare := bool(self._ready()):
             await self.push_error(f"{problem}; moving to {self._ready()[0].name}", trouble)
         return ServiceError(
             problem,
-            fatal=not self._candidates(),
+            fatal=not candidates,
             transient=error.transient or has_spare,
-            retry_after=0 if has_spare else error.retry_after,
+            retry_after=max(candidates[0]._not_before - trio.current_time(), 0)
+            if candidates
+            else 0,
         )
 
     async def _first_that_works(self, ask: Callable[[S], Results[T]]) -> Results[T]:
         error = ServiceError("no service is left", fatal=True)
         for service in self._candidates():
             seconds, has_begun = self._use(service), False
-            due = trio.current_time() + seconds
+            due, has_spare = trio.current_time() + seconds, bool(self._spares_for(service))
             try:
                 async with aclosing(ask(service)) as results:
                     while True:
@@ -116,9 +121,14 @@ class Fallback(Service, Generic[S]):
                         if isinstance(result, _End):
                             break
                         yield result
-                        if not isinstance(result, TokenUsage):
-                            has_begun |= bool(result.strip() if isinstance(result, str) else result)
-                            seconds = service.stall_timeout
+                        if isinstance(result, TokenUsage):
+                            continue
+                        has_begun |= bool(result.strip() if isinstance(result, str) else result)
+                        # Thinking aloud is no answer, while there is another that might have one.
+                        if has_begun or not has_spare:
+                            seconds = min(
+                                service.stall_timeout, self.late_after if has_spare else math.inf
+                            )
                             due = trio.current_time() + seconds
                 if not has_begun:
                     raise ServiceError("the answer was empty", transient=True)

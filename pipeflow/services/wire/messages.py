@@ -54,8 +54,8 @@ def merged(message: Json, extra: Json) -> Json:
     for name, value in extra.items():
         if value is None:
             result.pop(name, None)
-        elif isinstance(value, dict) and isinstance(result.get(name), dict):
-            result[name] = merged(result[name], value)
+        elif isinstance(value, dict):
+            result[name] = merged(own if isinstance(own := result.get(name), dict) else {}, value)
         else:
             result[name] = value
     return result
