@@ -2,8 +2,10 @@
 
 import os
 import threading
+from collections.abc import Hashable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -16,8 +18,7 @@ with needs_extra("vad"):
 
 BUNDLED_MODEL = Path(__file__).parent / "weights" / "silero_vad.onnx"
 
-_BLANK_STATE = np.zeros((2, 1, 128), np.float32)
-_NO_LEAD = np.zeros(0, np.float32)
+_BLANK_STATE = np.zeros((2, 128), np.float32).tobytes()
 # Over a long silence the model's state drifts until it misses quiet speech, so it starts afresh.
 _IDLE_PROBABILITY = 0.1
 _MAX_IDLE_WINDOWS = 10_000 // WINDOW_MS
@@ -53,35 +54,55 @@ class SileroVAD(VAD):
         super().__init__(**settings)
         self._model = Path(model).absolute()
         self._session: onnxruntime.InferenceSession = None
-        self._state: Samples = _BLANK_STATE
-        self._lead: Samples = _NO_LEAD
+        self._state, self._lead = _BLANK_STATE, b""
         self._idle_windows = 0
 
     def load(self) -> None:
         with _loading:  # Calls that begin together would each fill the cache.
             self._session = _session(self._model)
 
+    @property
+    def batch_key(self) -> Hashable:
+        return self._session if type(self) is SileroVAD else id(self)
+
     def speech_probability(self, window: Samples, sample_rate: int) -> float:
-        if self._session is None:
-            self.load()
+        return self._run([self], window[None], sample_rate)[0]
+
+    @classmethod
+    def score(cls, detectors: Sequence[Self], windows: Samples, sample_rate: int) -> list[float]:
+        score = cls._run if cls is SileroVAD else super().score  # a subclass may score its own way
+        return score(detectors, windows, sample_rate)
+
+    @classmethod
+    def _run(cls, detectors: Sequence[Self], windows: Samples, sample_rate: int) -> list[float]:
+        if detectors[0]._session is None:
+            detectors[0].load()
         # The model wants each window led by the last eighth of the one before.
-        overlap = len(window) // 8
-        first_at_this_rate = len(self._lead) != overlap
-        if first_at_this_rate or self._idle_windows >= _MAX_IDLE_WINDOWS:
-            self._idle_windows = 0
-            self._state = _BLANK_STATE
-            self._lead = np.zeros(overlap, np.float32)
+        count, overlap = len(windows), windows.shape[1] // 8
+        for each in detectors:
+            is_first_at_this_rate = len(each._lead) != overlap * windows.itemsize
+            if is_first_at_this_rate or each._idle_windows >= _MAX_IDLE_WINDOWS:
+                each._idle_windows, each._state = 0, _BLANK_STATE
+                each._lead = bytes(overlap * windows.itemsize)
+        # Kept as bytes, which are quicker to cut and join than small arrays.
+        leads = np.frombuffer(b"".join([each._lead for each in detectors]), np.float32)
+        states = np.frombuffer(b"".join([each._state for each in detectors]), np.float32)
         inputs = {
-            "input": np.concatenate((self._lead, window))[None],
-            "state": self._state,
+            "input": np.concatenate((leads.reshape(count, -1), windows), axis=1),
+            "state": np.ascontiguousarray(states.reshape(count, 2, -1).swapaxes(0, 1)),
             "sr": np.array(sample_rate, np.int64),
         }
-        output, self._state = self._session.run(None, inputs)
-        self._lead = window[-overlap:]
-        probability = float(output[0, 0])
-        self._idle_windows = self._idle_windows + 1 if probability < _IDLE_PROBABILITY else 0
-        return probability
+        output, state = detectors[0]._session.run(None, inputs)
+        probabilities: list[float] = output[:, 0].tolist()
+        all_states, all_leads = state.swapaxes(0, 1).tobytes(), windows[:, -overlap:].tobytes()
+        state_size, lead_size = len(_BLANK_STATE), overlap * windows.itemsize
+        for row, each in enumerate(detectors):
+            each._state = all_states[row * state_size : (row + 1) * state_size]
+            each._lead = all_leads[row * lead_size : (row + 1) * lead_size]
+            is_idle = probabilities[row] < _IDLE_PROBABILITY
+            each._idle_windows = each._idle_windows + 1 if is_idle else 0
+        return probabilities
 
     def reset(self) -> None:
         super().reset()
-        self._lead = _NO_LEAD
+        self._lead = b""

@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Self
 
 from pipeflow.audio.convert import AudioConverter
 from pipeflow.audio.pcm import FULL_SCALE, SAMPLE_WIDTH, Samples, to_samples
@@ -45,23 +47,28 @@ class VAD(ABC):
     def load(self) -> None:  # noqa: B027
         """Do any slow set-up now. This blocks, so call it in a thread."""
 
+    @property
+    def batch_key(self) -> Hashable:
+        """Detectors with equal keys can be scored together."""
+        return id(self)
+
+    @classmethod
+    def score(cls, detectors: Sequence[Self], windows: Samples, sample_rate: int) -> list[float]:
+        """Score a row of `windows` for each detector. Override it if a batch is cheaper."""
+        pairs = zip(detectors, windows, strict=True)
+        return [each.speech_probability(window, sample_rate) for each, window in pairs]
+
     def feed(self, audio: bytes, sample_rate: int, num_channels: int) -> list[bool]:
         """Take the next chunk, and return the changes in it: True is started, False stopped."""
-        rate = NARROWBAND if sample_rate == NARROWBAND else WIDEBAND
+        return detect([(self, audio)], sample_rate, num_channels)[0]
+
+    def _whole_windows(self, audio: bytes, source: tuple[int, int], rate: int, size: int) -> bytes:
         if rate != self._converter.sample_rate:
             self._converter, self._pending = AudioConverter(rate), b""
-        audio = self._pending + self._converter.convert(audio, sample_rate, num_channels)
-        size = rate * WINDOW_MS // 1000 * SAMPLE_WIDTH
+        audio = self._pending + self._converter.convert(audio, *source)
         whole = len(audio) - len(audio) % size
         self._pending = audio[whole:]
-
-        changes = []
-        for start in range(0, whole, size):
-            window = to_samples(audio[start : start + size])
-            window /= FULL_SCALE
-            if self._advance(self.speech_probability(window, rate)):
-                changes.append(self.speaking)
-        return changes
+        return audio[:whole]
 
     def reset(self) -> None:
         """Forget the stream so far, without reporting a stop."""
@@ -82,3 +89,27 @@ class VAD(ABC):
         self.speaking = not self.speaking
         self._contrary_ms = 0
         return True
+
+
+def detect(
+    chunks: Sequence[tuple[VAD, bytes]], sample_rate: int, num_channels: int
+) -> list[list[bool]]:
+    """`VAD.feed`, for several detectors with one `batch_key` and audio in one format."""
+    rate = NARROWBAND if sample_rate == NARROWBAND else WIDEBAND
+    size, source = rate * WINDOW_MS // 1000 * SAMPLE_WIDTH, (sample_rate, num_channels)
+    changes: list[list[bool]] = [[] for _ in chunks]
+    left = [
+        (vad, vad._whole_windows(audio, source, rate, size), own)
+        for (vad, audio), own in zip(chunks, changes, strict=True)
+    ]
+    start = 0
+    while left := [each for each in left if len(each[1]) > start]:
+        windows = to_samples(b"".join([audio[start : start + size] for _, audio, _ in left]))
+        windows /= FULL_SCALE
+        detectors = [vad for vad, _, _ in left]
+        scores = detectors[0].score(detectors, windows.reshape(len(left), -1), rate)
+        for (vad, _, own), probability in zip(left, scores, strict=True):
+            if vad._advance(probability):
+                own.append(vad.speaking)
+        start += size
+    return changes

@@ -63,6 +63,11 @@ from pipeflow.frames.text import (
     UserTextFrame,
 )
 from pipeflow.frames.transcript import TranscriptionMessage, TranscriptionUpdateFrame
+from pipeflow.frames.transport import (
+    InputDTMFFrame,
+    InputTransportMessageFrame,
+    OutputTransportMessageFrame,
+)
 
 __all__ = [
     "AggregatedTextFrame",
@@ -82,8 +87,10 @@ __all__ = [
     "HeardFrame",
     "ImageFrame",
     "InputAudioRawFrame",
+    "InputDTMFFrame",
     "InputImageRawFrame",
     "InputTextRawFrame",
+    "InputTransportMessageFrame",
     "InterimTranscriptionFrame",
     "InterruptionFrame",
     "LLMContextFrame",
@@ -99,6 +106,7 @@ __all__ = [
     "MetricsFrame",
     "OutputAudioRawFrame",
     "OutputImageRawFrame",
+    "OutputTransportMessageFrame",
     "PipelineParams",
     "ReplyEndFrame",
     "ReplyFrame",

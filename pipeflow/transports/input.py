@@ -37,6 +37,7 @@ class BaseInputTransport(FrameProcessor):
         self.vad = vad
         self.announce: Callable[[str], Awaitable[None]] | None = None
         self._capturing = trio.CancelScope()
+        self._is_connected = False
 
     async def capture(self) -> None:
         """Call `push_audio` until the call ends, and `hang_up` if the caller ends it."""
@@ -51,11 +52,17 @@ class BaseInputTransport(FrameProcessor):
             self._capturing = self.start_task(self.capture, daemon=True)
         elif isinstance(frame, EndFrame):
             self._capturing.cancel()
-        if self.announce and isinstance(frame, StartFrame | HangUpFrame):
-            has_left = isinstance(frame, HangUpFrame)
-            event = "on_client_disconnected" if has_left else "on_client_connected"
-            self.start_task(self.announce, event)
+        if isinstance(frame, StartFrame | HangUpFrame):
+            self.start_task(self._announce, isinstance(frame, StartFrame))
         await self.push_frame(frame, direction)
+
+    async def cleanup(self) -> None:
+        await self._announce(False)
+
+    async def _announce(self, is_connected: bool) -> None:
+        if self.announce and is_connected != self._is_connected:
+            self._is_connected = is_connected
+            await self.announce(f"on_client_{'' if is_connected else 'dis'}connected")
 
     async def push_audio(self, audio: bytes, sample_rate: int, num_channels: int = 1) -> None:
         """Take 16-bit PCM from the caller, at any rate."""

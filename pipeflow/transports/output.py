@@ -18,6 +18,8 @@ from pipeflow.frames import (
     InterruptionFrame,
     LLMFullResponseStartFrame,
     OutputAudioRawFrame,
+    OutputImageRawFrame,
+    OutputTransportMessageFrame,
     ReplyEndFrame,
     StartFrame,
     SystemFrame,
@@ -27,7 +29,8 @@ from pipeflow.frames import (
     TTSTextFrame,
     UserTextFrame,
 )
-from pipeflow.transports.playback import TOLERANCE, Playback
+from pipeflow.transports.playback import Playback
+from pipeflow.transports.timeline import TOLERANCE
 
 DOWNSTREAM, UPSTREAM = FrameDirection
 
@@ -44,6 +47,8 @@ class BaseOutputTransport(ReplyOutput):
 
     handles = (Frame,)
     ignores = (SystemFrame, ErrorFrame)
+    # Set if the far end can say when it has played up to a mark. See `write_mark`.
+    uses_marks = False
 
     def __init__(
         self,
@@ -76,10 +81,20 @@ class BaseOutputTransport(ReplyOutput):
         """Stop playing: discard the last `unheard` seconds that were written."""
         raise NotImplementedError(f"{self.name} must define clear_audio()")
 
+    def write_mark(self, number: int) -> None:
+        """Have `confirm_mark(number)` called once all that was written so far has been played."""
+
+    def confirm_mark(self, number: int) -> None:
+        self._playback.timeline.confirm(number, trio.current_time())
+        self._nap.cancel()
+
+    def show(self, frame: OutputImageRawFrame | OutputTransportMessageFrame) -> None:
+        """Playback has reached a picture or an application's message."""
+
     @property
     def plays_until(self) -> float:
         """When, on trio's clock, the audio written so far will have been heard."""
-        return self._playback.plays_until
+        return self._playback.timeline.plays_until
 
     @property
     def in_reply(self) -> bool:
@@ -115,7 +130,8 @@ class BaseOutputTransport(ReplyOutput):
     def cut_off(self) -> None:
         now = trio.current_time()
         self._interruptions += 1
-        self._to_clear += max(self._playback.plays_until - now, 0)
+        timeline = self._playback.timeline
+        self._to_clear += max(timeline.written - timeline.position(now), 0)
         self._converter.reset()
         self._outbox = deque(item for item in self._outbox if not item[0].interruptible)
         self._post(self._playback.interrupt(now))
@@ -138,7 +154,7 @@ class BaseOutputTransport(ReplyOutput):
                 await self._report(released)
             elif write_at <= now + TOLERANCE and not self.interruption_pending:
                 await self._write(playback.take_audio(self._chunk_size))
-            elif playback.plays_until > now + TOLERANCE and not self.interruption_pending:
+            elif playback.timeline.is_playing(now) and not self.interruption_pending:
                 with self.working(has_own_timeout=True):
                     await self._sleep_until(min(write_at, playback.next_cue_at()))
             else:
@@ -151,12 +167,17 @@ class BaseOutputTransport(ReplyOutput):
 
     async def _write(self, audio: bytes) -> None:
         began, interruptions = trio.current_time(), self._interruptions
+        timeline = self._playback.timeline
+        if self.uses_marks and timeline.due_until < began:  # its echo shows when playing begins
+            self.write_mark(timeline.mark(began))
         await self.write_audio(audio)
         self.report_progress()
         if interruptions != self._interruptions:
             self._to_clear += len(audio) / self._bytes_per_second
             return
         self._playback.wrote(len(audio), began, trio.current_time())
+        if self.uses_marks and (timeline.needs_mark or not self._playback.unwritten):
+            self.write_mark(timeline.mark(began))
         self._set_speaking(True)
         await self._report([])
 
@@ -173,6 +194,8 @@ class BaseOutputTransport(ReplyOutput):
 
     def _post(self, released: list[Frame]) -> None:
         for frame in released:
+            if isinstance(frame, _SHOWN):
+                self.show(frame)
             self._outbox.append((frame, DOWNSTREAM))
             is_heard = not (frame.interruptible or isinstance(frame, UserTextFrame))
             if is_heard and isinstance(frame, _REPORTED):
@@ -193,4 +216,5 @@ class BaseOutputTransport(ReplyOutput):
 
 
 _ENDS_AUDIO = TTSTextFrame | TTSSentenceEndFrame | TTSStoppedFrame | EndFrame
+_SHOWN = OutputImageRawFrame | OutputTransportMessageFrame
 _REPORTED = TextFrame | LLMFullResponseStartFrame | ReplyEndFrame

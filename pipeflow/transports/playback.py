@@ -8,7 +8,7 @@ playback has passed.
 import copy
 import math
 from collections import deque
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from pipeflow.conversation.hearing import PlayMark
 from pipeflow.frames import (
@@ -27,35 +27,23 @@ from pipeflow.frames import (
     UserTextFrame,
 )
 from pipeflow.transports.sentence import SpokenSentence
+from pipeflow.transports.timeline import TOLERANCE, Timeline
 
 F = TypeVar("F", bound=Frame)
 
-# Clocks add up floats; without this, a word could be due for ever and never quite reached.
-TOLERANCE = 1e-6
-
 _CLOSES_REPLY = LLMFullResponseEndFrame | TTSStoppedFrame
-
-
-class _Stretch(NamedTuple):
-    """Part of the timeline that plays with no gap, and the clock time at which it ends."""
-
-    start: float
-    end: float
-    ends_at: float
 
 
 class Playback:
     def __init__(self, bytes_per_second: int, latency: float = 0.0) -> None:
         self._bytes_per_second = bytes_per_second
-        self._latency = latency
+        self.timeline = Timeline(latency)
         self.unwritten = bytearray()
-        self.plays_until = -math.inf
         self.in_reply = False
         self.hears_unspoken_text = True
         self._in_speech = False
         self._plain_text, self._is_adopted = "", False
         self._queued = self._written = 0  # bytes
-        self._stretches: deque[_Stretch] = deque()
         self._cues: deque[tuple[float, Frame] | SpokenSentence] = deque()
         self._sentence: SpokenSentence | None = None
         self._unclaimed_from: float | None = None
@@ -66,16 +54,8 @@ class Playback:
     def _end(self) -> float:
         return self._queued / self._bytes_per_second
 
-    def position(self, now: float) -> float:
-        while self._stretches and self._stretches[0].ends_at <= now:
-            self._stretches.popleft()
-        if not self._stretches:
-            return self._written / self._bytes_per_second
-        playing = self._stretches[0]
-        return max(playing.end - (playing.ends_at - now), playing.start)
-
     def unheard(self, now: float) -> float:
-        return self._end - self.position(now)
+        return self._end - self.timeline.position(now)
 
     def add_audio(self, audio: bytes) -> None:
         if audio:
@@ -139,31 +119,21 @@ class Playback:
         return audio
 
     def wrote(self, size: int, began: float, ended: float) -> None:
-        """Count audio as playing from when its write began, unless that write was held up."""
-        seconds = size / self._bytes_per_second
-        starts = max(began, ended - seconds) + self._latency
-        start = self._written / self._bytes_per_second
-        if starts <= self.plays_until + TOLERANCE and self._stretches:
-            start, starts = self._stretches.pop().start, self.plays_until
         self._written += size
-        self.plays_until = starts + seconds
-        end = self._written / self._bytes_per_second
-        self._stretches.append(_Stretch(start, end, self.plays_until))
+        self.timeline.wrote(self._written / self._bytes_per_second, began, ended)
 
     def next_write_at(self, lead: float) -> float:
-        return self.plays_until - self._latency - lead if self.unwritten else math.inf
+        return self.timeline.due_until - lead if self.unwritten else math.inf
 
     def next_cue_at(self) -> float:
         """The clock time of the next cue, or of the end of what was written if that is sooner."""
         cue = self._cues[0] if self._cues else None
-        at = cue.next_end if isinstance(cue, SpokenSentence) else cue and cue[0]
-        for stretch in self._stretches:
-            if at is not None and at <= stretch.end:
-                return stretch.ends_at - (stretch.end - max(at, stretch.start))
-        return self.plays_until
+        if isinstance(cue, SpokenSentence):
+            return self.timeline.time_of(cue.next_end)
+        return self.timeline.time_of(cue[0] if cue else None)
 
     def release(self, now: float) -> list[Frame]:
-        position = self.position(now) + TOLERANCE
+        position = self.timeline.position(now) + TOLERANCE
         released: list[Frame] = []
         while self._cues:
             cue = self._cues[0]
@@ -189,14 +159,13 @@ class Playback:
         released = self.release(now) + self._close_reply(interrupted=True)
         if self._last_mark:
             start, mark = self._last_mark
-            mark.played, self._last_mark = self.position(now) - start, None
+            mark.played, self._last_mark = self.timeline.position(now) - start, None
         survivors = [cue[1] for cue in self._cues if isinstance(cue, tuple)]
         self._cues = deque((0, frame) for frame in survivors if not frame.interruptible)
         self.unwritten.clear()
-        self._stretches.clear()
+        self.timeline.clear(now)
         self._queued = self._written = 0
         self._unclaimed_from, self._in_speech = None, False
-        self.plays_until = min(self.plays_until, now)
         return [frame for frame in released + self.release(now) if not frame.interruptible]
 
     def _close_reply(self, *, interrupted: bool = False) -> list[Frame]:

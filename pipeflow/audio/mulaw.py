@@ -1,0 +1,24 @@
+"""G.711 mu-law, the 8-bit encoding of telephone audio, by two look-up tables."""
+
+import numpy as np
+
+BIAS, LOUDEST = 132, 32635
+
+_bits = ~np.arange(256) & 255
+_magnitudes = ((((_bits & 15) << 3) + BIAS) << (_bits >> 4 & 7)) - BIAS
+_TO_PCM = np.where(_bits & 128, -_magnitudes, _magnitudes).astype("<i2")
+
+_samples = np.arange(1 << 16, dtype="<u2").view("<i2").astype(np.int32)
+_biased = np.minimum(np.abs(_samples), LOUDEST) + BIAS
+_segments = np.frexp(_biased)[1] - 8
+_codes = np.where(_samples < 0, 128, 0) | _segments << 4 | _biased >> (_segments + 3) & 15
+_FROM_PCM = (~_codes & 255).astype(np.uint8)
+del _samples, _biased, _segments, _codes
+
+
+def decode(audio: bytes) -> bytes:
+    return bytes(_TO_PCM.take(np.frombuffer(audio, np.uint8)))
+
+
+def encode(pcm: bytes) -> bytes:
+    return bytes(_FROM_PCM.take(np.frombuffer(pcm, "<u2")))

@@ -1,0 +1,7 @@
+"""Accepts calls from browsers and phones, and runs an agent for each."""
+
+from pipeflow.server.app import CallApp
+from pipeflow.server.limits import Limits
+from pipeflow.server.listener import Server, serve
+
+__all__ = ["CallApp", "Limits", "Server", "serve"]

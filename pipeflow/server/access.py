@@ -1,0 +1,113 @@
+"""Who may start a call: tokens, and which pages may use them."""
+
+import base64
+import hmac
+import json
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+from attrs import field, frozen
+
+from pipeflow.server.http import RefusalError, Request
+
+SECRET_VARIABLE = "PIPEFLOW_SECRET"
+SHORTEST_SECRET = 16
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+@frozen
+class Grant:
+    """What a token says of its bearer."""
+
+    identity: str | None = None
+    parameters: Mapping[str, Any] = field(factory=dict)
+
+
+def make_token(
+    identity: str | None = None,
+    *,
+    parameters: Mapping[str, Any] | None = None,
+    expires_in: float = 3600.0,
+    secret: str | None = None,
+) -> str:
+    """A token for servers that share `secret`. Its bearer can read it, but can't change it."""
+    if not isinstance(identity, str | None):
+        raise TypeError(f"identity must be a string, not {type(identity).__name__}")
+    if not (secret := _checked_secret(secret)):
+        raise ValueError(f"a token needs the servers' secret: set {SECRET_VARIABLE}, or pass it")
+    claims = [int(_now() + expires_in), identity, dict(parameters or {})]
+    body = _encoded(json.dumps(claims, separators=(",", ":")).encode())
+    return f"{body}.{_signature(secret, body)}"
+
+
+class Access:
+    def __init__(
+        self, secret: str | None, origins: Iterable[str], public_url: str | None, is_open: bool
+    ) -> None:
+        if isinstance(origins, str):
+            raise TypeError("origins is a list of addresses, not one string")
+        self._secret = _checked_secret(secret) or secrets.token_urlsafe(32)
+        self._origins = set(map(_origin_of, [*origins, *filter(None, [public_url])]))
+        self.is_open = is_open
+
+    def token(self, identity: str | None = None, **options: Any) -> str:
+        return make_token(identity, secret=self._secret, **options)
+
+    def check_origin(self, request: Request) -> None:
+        """Only browsers send `Origin`, and only they lend a visitor's network to any page."""
+        if (origin := request.headers.get("origin")) is None or origin.lower() in self._origins:
+            return
+        host = request.headers.get("host", "").lower()
+        is_own = origin.lower() in (f"http://{host}", f"https://{host}")
+        # With no token to stop it, a page could point its own name at this machine.
+        if not is_own or (self.is_open and urlsplit(origin).hostname not in LOOPBACK):
+            raise RefusalError(403, "pages of this origin may not call: add it to origins")
+
+    def grant(self, request: Request) -> Grant:
+        """The token comes as `?token=`, or as a bearer in `Authorization`."""
+        bearer = request.headers.get("authorization", "").partition("Bearer ")[2]
+        if not (token := request.parameter("token") or bearer.strip()):
+            if self.is_open:
+                return Grant()
+            raise RefusalError(401, "a call needs a token")
+        body, _, signature = token.partition(".")
+        if not hmac.compare_digest(signature.encode(), _signature(self._secret, body).encode()):
+            raise RefusalError(401, "this token is not valid here")
+        expires, identity, parameters = json.loads(base64.urlsafe_b64decode(body + "=="))
+        if expires < _now():
+            raise RefusalError(401, "this token has expired")
+        return Grant(identity, parameters)
+
+
+def _checked_secret(secret: str | None) -> str:
+    secret = (secret or os.getenv(SECRET_VARIABLE, "")).strip()
+    if 0 < len(secret) < SHORTEST_SECRET:
+        raise ValueError(f"the secret must have {SHORTEST_SECRET} characters or more")
+    return secret
+
+
+def _origin_of(url: str) -> str:
+    parts = urlsplit(url.strip().lower())
+    if not (parts.scheme and parts.netloc):
+        raise ValueError(f"{url!r} is not a whole address, such as https://example.com")
+    default_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
+    return f"{parts.scheme}://{parts.netloc.removesuffix(default_port)}"
+
+
+def _signature(secret: str, body: str) -> str:
+    return _encoded(
+        hmac.digest(secret.encode(), b"pipeflow call token 1." + body.encode(), "sha256")
+    )
+
+
+def _encoded(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+
+def _now() -> float:
+    """The calendar's time and not trio's, since other machines must agree on it."""
+    return datetime.now(UTC).timestamp()

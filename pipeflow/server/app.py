@@ -1,0 +1,94 @@
+"""An agent's routes and the checks in front of them, apart from any listener."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import trio
+
+from pipeflow.audio.vad import VAD
+from pipeflow.runtime.errors import logger, not_a
+from pipeflow.server.access import Access
+from pipeflow.server.calls import Agent, Answer, Calls
+from pipeflow.server.http import RefusalError, Request, Response
+from pipeflow.server.limits import Limits
+from pipeflow.server.routes import phone
+from pipeflow.transports.input import default_vad
+
+
+class CallApp:
+    """`public_url` is this app's address from outside. `origins` lists other sites that may call.
+
+    `unauthenticated=True` lets anyone who can connect start a call, with no token or signature.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        secret: str | None = None,
+        public_url: str | None = None,
+        origins: Iterable[str] = (),
+        unauthenticated: bool = False,
+        limits: Limits | None = None,
+        vad: Callable[[], VAD | None] = default_vad,
+        apology: str = "Sorry, something went wrong on our side. Please call again later.",
+    ) -> None:
+        if not callable(agent):
+            raise TypeError(not_a("an async function of a transport", agent))
+        self.access = Access(secret, origins, public_url, is_open=unauthenticated)
+        self.public_url = public_url.rstrip("/") if public_url else None
+        self.limits, self.vad, self.apology = limits or Limits(), vad, apology
+        self.calls = Calls(agent, self.limits)
+        self.routes: dict[tuple[str, str], Callable[[Request], Awaitable[Response]]] = {}
+        # For each WebSocket path, what checks the request and says how to answer the call.
+        self.sockets: dict[str, Callable[[Request], Answer]] = {}
+        self.background: list[Callable[[], Awaitable[None]]] = [self.calls.load.measure]
+        # Each is told the status of every request that is refused.
+        self.on_refusal: list[Callable[[int], object]] = []
+        phone.add_routes(self)
+
+    def token(self, identity: str | None = None, **options: Any) -> str:
+        """`make_token`, with this app's secret."""
+        return self.access.token(identity, **options)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Must be running while the app takes calls. A listener sees to that."""
+        if vad := self.vad():
+            await trio.to_thread.run_sync(vad.load)
+        async with trio.open_nursery() as nursery:
+            for job in self.background:
+                nursery.start_soon(job)
+            task_status.started()
+
+    async def respond(self, request: Request) -> Response:
+        try:
+            method = "GET" if request.method == "HEAD" else request.method
+            if not (route := self.routes.get((method, request.path))):
+                raise RefusalError(404, "there is nothing here")
+            if method != "GET":
+                self.access.check_origin(request)
+            return await route(request)
+        except Exception as error:
+            return self._refusal(error)
+
+    def admit(self, request: Request) -> Answer | Response:
+        """For a WebSocket. Pass an `Answer` to `calls.host` without waiting in between."""
+        try:
+            if not (route := self.sockets.get(request.path)):
+                raise RefusalError(404, "no calls are taken here")
+            self.access.check_origin(request)
+            answer = route(request)
+            self.calls.check_room()
+        except Exception as error:
+            return self._refusal(error)
+        return answer
+
+    def _refusal(self, error: Exception) -> Response:
+        if not isinstance(error, RefusalError):
+            logger.error("A route raised %s", type(error).__name__, exc_info=error)
+            error = RefusalError(500, "the server went wrong")
+        elif error.response.status != 404:
+            logger.warning("Refused a request: %s", error)
+        for listener in self.on_refusal:
+            listener(error.response.status)
+        return error.response

@@ -1,0 +1,138 @@
+"""Runs the agent for each call, so that whatever happens to one leaves the others alone."""
+
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+
+import trio
+
+from pipeflow.runtime.errors import logger, unless_cancelled
+from pipeflow.server.http import RefusalError
+from pipeflow.server.limits import Limits
+from pipeflow.server.load import Load
+from pipeflow.transports.base import Transport
+from pipeflow.transports.line import Line
+from pipeflow.transports.remote import RemoteTransport
+
+Agent = Callable[[Transport], Awaitable[object]]
+# Makes the transport for a line, given the call's id.
+Answer = Callable[[Line, str], RemoteTransport]
+
+# Seconds that an agent has to return once its caller has gone, and a transport to say goodbye.
+AFTER_HANG_UP, FAREWELL = 60.0, 10.0
+
+call_id: ContextVar[str | None] = ContextVar("pipeflow_call_id", default=None)
+
+
+def name_the_call(record: logging.LogRecord) -> bool:
+    """A logging filter. pipeflow's logger has it; add it to a handler to cover all the others."""
+    if not hasattr(record, "call_id"):
+        record.call_id = id = call_id.get()
+        if id:
+            record.msg = f"[call {id}] {record.msg}"
+    return True
+
+
+logger.addFilter(name_the_call)
+
+
+class Calls:
+    def __init__(self, agent: Agent, limits: Limits) -> None:
+        self._agent, self._limits = agent, limits
+        self.load = Load()
+        self.active: set[RemoteTransport] = set()
+        self.is_draining = False
+        # Each is given a transport: as its call begins, and once that has ended.
+        self.on_start: list[Callable[[RemoteTransport], object]] = []
+        self.on_end: list[Callable[[RemoteTransport], object]] = []
+        self._one_ended = trio.Event()
+
+    @property
+    def unavailable(self) -> str | None:
+        """Why a new call would be turned away."""
+        if self.is_draining:
+            return "this server is shutting down"
+        if len(self.active) >= self._limits.calls:
+            return f"this server has its limit of {self._limits.calls} calls"
+        if self.active and self.load.is_above(self._limits.load):
+            return "this server is too busy for another call"
+        return None
+
+    def check_room(self) -> None:
+        if reason := self.unavailable:
+            raise RefusalError(503, reason)
+
+    async def host(self, line: Line, answer: Answer) -> None:
+        """The call counts from here, so don't wait between `check_room` and this."""
+        previous, transport = call_id.set(id := secrets.token_hex(6)), None
+        try:
+            self.active.add(transport := answer(line, id))
+            await self._converse(transport)
+        except Exception:
+            logger.exception("The transport failed")
+            line.close("error")
+        finally:
+            line.close("shutdown")
+            if transport:
+                self.active.remove(transport)
+                logger.info("Ended: %s", transport.end_reason)
+                for listener in self.on_end:
+                    listener(transport)
+            self._one_ended.set()
+            call_id.reset(previous)
+
+    async def _converse(self, transport: RemoteTransport) -> None:
+        for listener in self.on_start:
+            listener(transport)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_time, transport, nursery.cancel_scope)
+            await transport.ready.wait()
+            logger.info("Answering a %s call", transport.call.kind)
+            reason = await self._run_agent(transport)
+            transport.note_end(reason)
+            with trio.move_on_after(FAREWELL):
+                await transport.finish(reason)
+            transport.line.close(reason)
+            nursery.cancel_scope.cancel()
+
+    async def _run_agent(self, transport: RemoteTransport) -> str:
+        try:
+            await self._agent(transport)
+        except (Exception, BaseExceptionGroup, SystemExit) as group:
+            error = unless_cancelled(group)
+            if isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt):
+                raise
+            logger.error("The agent crashed: %s", error, exc_info=error)
+            return "error"
+        return transport.end_reason or "ended"
+
+    async def _keep_time(self, transport: RemoteTransport, call: trio.CancelScope) -> None:
+        limits, line = self._limits, transport.line
+        ends_at = trio.current_time() + limits.call_seconds
+        with trio.move_on_after(min(limits.handshake_seconds, limits.call_seconds)):
+            await line.closed.wait()
+        if not transport.ready.is_set():
+            line.close("no_handshake")
+            return call.cancel()
+        with trio.move_on_at(ends_at):
+            await line.closed.wait()
+        line.close("time_limit")
+        await trio.sleep(AFTER_HANG_UP)
+        logger.error("The agent was cancelled, %g s after its caller had gone", AFTER_HANG_UP)
+        call.cancel()
+
+    async def drain(self) -> None:
+        """Take no more calls, and wait for these to end. At the deadline, hang up on them."""
+        self.is_draining = True
+        with trio.move_on_after(self._limits.drain_seconds):
+            await self._until_none()
+        for transport in list(self.active):
+            transport.line.close("shutdown")
+        await self._until_none()
+
+    async def _until_none(self) -> None:
+        while self.active:
+            if self._one_ended.is_set():
+                self._one_ended = trio.Event()
+            await self._one_ended.wait()

@@ -1,0 +1,56 @@
+"""Requests and responses, the same under our own listener and under ASGI."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from urllib.parse import parse_qsl
+
+from attrs import define, field, frozen
+
+LONGEST_BODY = 256 << 10
+
+
+@frozen
+class Request:
+    """`path` is relative to `root`, where the app is mounted. Header names are in lower case."""
+
+    method: str
+    path: str
+    query: str = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
+    body: bytes = field(default=b"", repr=False)
+    root: str = ""
+    is_secure: bool = False
+
+    def parameter(self, name: str) -> str:
+        return dict(parse_qsl(self.query)).get(name, "")
+
+
+@define
+class Response:
+    """`then` runs once the response has been sent, or has failed to be."""
+
+    body: bytes | str = b""
+    status: int = 200
+    content_type: str = "text/plain; charset=utf-8"
+    headers: dict[str, str] = field(factory=dict)
+    then: Callable[[], Awaitable[None]] | None = None
+
+    @property
+    def content(self) -> bytes:
+        return self.body.encode() if isinstance(self.body, str) else self.body
+
+    def all_headers(self) -> list[tuple[str, str]]:
+        usual = {
+            "content-type": self.content_type,
+            "content-length": str(len(self.content)),
+            "cache-control": "no-store",
+            "x-content-type-options": "nosniff",
+        }
+        return list((usual | self.headers).items())
+
+
+class RefusalError(Exception):
+    """Raised by a route, to answer with `status` and the reason."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.response = Response(f"{reason}\n", status)

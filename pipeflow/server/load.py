@@ -1,0 +1,32 @@
+"""How hard the event loop is working."""
+
+import math
+import time
+
+import trio
+
+SAMPLE_EVERY = 0.1
+# Seconds over which samples are averaged, so that a burst of new calls isn't taken for overload.
+MEMORY = 2.0
+# On a core that others use too, lag shows overload before our own share does.
+MOST_LAG = 0.05
+
+
+class Load:
+    def __init__(self) -> None:
+        self.cpu = self.lag = 0.0
+        # On `time.monotonic`, for a thread that watches for a blocked loop.
+        self.sampled_at = math.inf
+
+    def is_above(self, share: float) -> bool:
+        return self.cpu > share or self.lag > MOST_LAG
+
+    async def measure(self) -> None:
+        while True:
+            self.sampled_at, began, used = time.monotonic(), trio.current_time(), time.thread_time()
+            await trio.sleep(SAMPLE_EVERY)
+            elapsed = trio.current_time() - began
+            # One long stall counts as one sample: it is a handler's fault, and no sign of overload.
+            weight = SAMPLE_EVERY / MEMORY
+            self.cpu += weight * ((time.thread_time() - used) / elapsed - self.cpu)
+            self.lag += weight * (min(elapsed - SAMPLE_EVERY, 4 * MOST_LAG) - self.lag)

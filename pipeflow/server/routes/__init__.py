@@ -1,0 +1,1 @@
+"""A module for each group of routes. Each has `add_routes(app)`."""

@@ -1,0 +1,188 @@
+"""The base class of transports whose caller is at the far end of a `Line`."""
+
+import contextvars
+from collections.abc import Callable
+
+import trio
+
+from pipeflow.audio.batch import BatchedStream
+from pipeflow.audio.pcm import SAMPLE_WIDTH, check_format
+from pipeflow.audio.vad import VAD
+from pipeflow.frames import (
+    ErrorFrame,
+    Frame,
+    FrameDirection,
+    HangUpFrame,
+    InputAudioRawFrame,
+    OutputImageRawFrame,
+    OutputTransportMessageFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+)
+from pipeflow.runtime.errors import logger
+from pipeflow.transports.base import BaseInputTransport, BaseOutputTransport, CallInfo, Transport
+from pipeflow.transports.line import Allowance, Line, Message
+
+DOWNSTREAM = FrameDirection.DOWNSTREAM
+
+# A second's worth, and what may come at once after the network has stalled.
+MESSAGES, BYTES, AUDIO_SECONDS = (300, 3000), (1 << 20, 32 << 20), (2, 30)
+MOST_EARLY_FRAMES = 100
+
+
+class RemoteTransport(Transport):
+    """A dialect writes `read` and the `send_` methods. None of them waits.
+
+    Audio goes out in pieces of `chunk` seconds, `lead` seconds early.
+    """
+
+    def __init__(
+        self,
+        line: Line,
+        call: CallInfo,
+        vad: VAD | None,
+        *,
+        sample_rate: int,
+        chunk: float,
+        lead: float,
+    ) -> None:
+        self.line = line
+        self._remote_input = _Input(self, vad)
+        output = _Output(self, sample_rate, chunk=chunk, lead=lead)
+        super().__init__(self._remote_input, output, call)
+        # Set by a dialect once its own handshake is done and `call` is filled in.
+        self.ready = trio.Event()
+        # Told how long each reply took to begin after the caller paused, and of each error.
+        self.note_delay: Callable[[float], object] | None = None
+        self.note_error: Callable[[ErrorFrame], object] | None = None
+        self._paused_at: float | None = None
+        self._messages, self._bytes = Allowance(*MESSAGES), Allowance(*BYTES)
+        self._audio_seconds = Allowance(*AUDIO_SECONDS)
+        # Messages arrive in tasks that serve every call, but belong to this one.
+        self._context = contextvars.copy_context()
+        line.on_message = lambda message: self._context.copy().run(self._receive, message)
+        line.on_close = lambda reason: self._context.copy().run(self._closed, reason)
+
+    def read(self, message: Message) -> None:
+        """Act on one message, by `hear`, `deliver` and the like. Any exception ends the call."""
+        raise NotImplementedError
+
+    def send_audio(self, pcm: bytes) -> None:
+        raise NotImplementedError
+
+    def send_clear(self) -> None:
+        """Have the far end drop the audio that it has not played."""
+
+    def send_mark(self, number: int) -> None:
+        """If `output().uses_marks`: ask for an echo, to be passed to `output().confirm_mark`."""
+
+    def send_frame(self, frame: OutputImageRawFrame | OutputTransportMessageFrame) -> None:
+        """Playback has reached a picture or an application's message."""
+
+    async def finish(self, reason: str) -> None:
+        """The agent has returned or, if `reason` is "error", crashed. Let the caller go."""
+        self.line.close(reason)
+
+    def hear(self, pcm: bytes, sample_rate: int) -> None:
+        """Take 16-bit mono audio from the caller."""
+        stream = self._remote_input.stream
+        if sample_rate != stream.sample_rate:
+            check_format(sample_rate, 1)
+        if len(pcm) % SAMPLE_WIDTH:
+            raise ValueError("audio must be whole 16-bit samples")
+        if self._audio_seconds.spend(len(pcm) / SAMPLE_WIDTH / sample_rate):
+            stream.add(pcm, sample_rate)
+        else:
+            self.line.close("too_fast")
+
+    def deliver(self, frame: Frame) -> None:
+        """Give the pipeline something else from the caller, as soon as it has started."""
+        self._remote_input.deliver(frame)
+
+    def _receive(self, message: Message) -> None:
+        if not (self._messages.spend(1) and self._bytes.spend(len(message))):
+            return self.line.close("too_fast")
+        try:
+            self.read(message)
+        except Exception as error:  # only its type, since its text may quote the caller
+            logger.warning("The caller sent a malformed message (%s)", type(error).__name__)
+            self.line.close("bad_message")
+
+    def _closed(self, reason: str) -> None:
+        self.note_end(self.end_reason or reason)
+        self._remote_input.stream.flush()
+        self.deliver(HangUpFrame())
+
+
+class _Input(BaseInputTransport):
+    name = "RemoteInput"
+
+    def __init__(self, transport: RemoteTransport, vad: VAD | None) -> None:
+        super().__init__(vad)
+        self._transport = transport
+        self.stream = BatchedStream(self._deliver_audio, self._fail)
+        self._early: list[Frame] | None = []
+
+    async def setup(self) -> None:
+        if self.pipeline and self._transport.note_error:
+            self.pipeline.add_event_handler("on_error", self._transport.note_error)
+        await super().setup()
+
+    async def capture(self) -> None:
+        early, self._early = self._early or [], None
+        self.stream.start(self.vad)
+        if self._transport.line.closed.is_set():
+            self.stream.flush()
+        for frame in early:
+            self.deliver(frame)
+        try:
+            await trio.sleep_forever()
+        finally:
+            self.stream.stop()
+
+    def deliver(self, frame: Frame) -> None:
+        if self._early is None:
+            assert self._runtime_stage is not None
+            self._runtime_stage.send(frame, DOWNSTREAM)
+        elif len(self._early) < MOST_EARLY_FRAMES or isinstance(frame, HangUpFrame):
+            self._early.append(frame)
+        else:
+            self._transport.line.close("too_fast")
+
+    def _deliver_audio(self, audio: bytes, sample_rate: int, changes: list[bool]) -> None:
+        self.deliver(InputAudioRawFrame(audio, sample_rate))
+        for started in changes:
+            self._transport._paused_at = None if started else trio.current_time()
+            signal = UserStartedSpeakingFrame() if started else UserStoppedSpeakingFrame()
+            self._transport._context.copy().run(self.deliver, signal)
+
+    def _fail(self, error: Exception) -> None:
+        self.stream.stop()
+        problem = f"voice detection raised {type(error).__name__}"
+        self._transport._context.copy().run(self.deliver, ErrorFrame(problem, True, error))
+
+
+class _Output(BaseOutputTransport):
+    name = "RemoteOutput"
+
+    def __init__(
+        self, transport: RemoteTransport, sample_rate: int, *, chunk: float, lead: float
+    ) -> None:
+        super().__init__(sample_rate, chunk=chunk, lead=lead)
+        self._transport = transport
+
+    async def write_audio(self, audio: bytes) -> None:
+        transport = self._transport
+        transport.send_audio(audio)
+        if transport._paused_at is not None and transport.note_delay:
+            transport.note_delay(trio.current_time() - transport._paused_at)
+        transport._paused_at = None
+
+    async def clear_audio(self, unheard: float) -> None:
+        self._transport.send_clear()
+
+    def write_mark(self, number: int) -> None:
+        self._transport.send_mark(number)
+
+    def show(self, frame: OutputImageRawFrame | OutputTransportMessageFrame) -> None:
+        self._transport.send_frame(frame)

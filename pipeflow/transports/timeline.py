@@ -1,0 +1,109 @@
+"""How much of the audio that was written has been heard. No I/O and no clock.
+
+Positions are seconds of audio. Audio is heard `latency` after it is due. A far end that echoes
+marks as it plays them corrects that figure, and nothing past a mark is heard until its echo.
+"""
+
+import itertools
+import math
+from collections import deque
+from typing import NamedTuple
+
+# Clocks add up floats; without this, a word could be due for ever and never quite reached.
+TOLERANCE = 1e-6
+MARK_EVERY = 0.6
+# An echo that is this late is taken to be lost.
+MARK_PATIENCE = 2.0
+
+
+class _Stretch(NamedTuple):
+    """Audio that plays with no gap, and the clock time at which its end is due."""
+
+    start: float
+    end: float
+    due: float
+
+
+class _Mark(NamedTuple):
+    number: int
+    position: float
+    due: float
+
+
+class Timeline:
+    def __init__(self, latency: float = 0.0) -> None:
+        self.latency = latency
+        self.written = 0.0
+        self.due_until = -math.inf
+        self._stretches: deque[_Stretch] = deque()
+        self._marks: deque[_Mark] = deque()
+        self._numbers = itertools.count(1)
+        self._marked = 0.0
+
+    @property
+    def plays_until(self) -> float:
+        return self.due_until + self.latency
+
+    def is_playing(self, now: float) -> bool:
+        self._forget_lost_marks(now)
+        return self.plays_until > now + TOLERANCE or bool(self._marks)
+
+    def position(self, now: float) -> float:
+        self._forget_lost_marks(now)
+        limit = self._marks[0].position if self._marks else self.written
+        stretches, heard_by = self._stretches, now - self.latency
+        while stretches and stretches[0].due <= heard_by and stretches[0].end <= limit:
+            stretches.popleft()
+        if not stretches:
+            return limit
+        start, end, due = stretches[0]
+        return min(max(end - (due - heard_by), start), limit)
+
+    def time_of(self, position: float | None) -> float:
+        """When `position` will be heard, or when there is next something to learn about that."""
+        limit = self._marks[0].position if self._marks else self.written
+        if position is not None and position <= limit + TOLERANCE:
+            for start, end, due in self._stretches:
+                if position <= end:
+                    return due + self.latency - (end - max(position, start))
+        return self._lost_at(self._marks[0]) if self._marks else self.plays_until
+
+    def wrote(self, until: float, began: float, ended: float) -> None:
+        """Count audio as due from when its write began, unless that write was held up."""
+        start, seconds = self.written, until - self.written
+        due = max(began, ended - seconds)
+        if due <= self.due_until + TOLERANCE and self._stretches:
+            start, due = self._stretches.pop().start, self.due_until
+        self.written, self.due_until = until, due + seconds
+        self._stretches.append(_Stretch(start, until, self.due_until))
+
+    @property
+    def needs_mark(self) -> bool:
+        return self.written - self._marked >= MARK_EVERY - TOLERANCE
+
+    def mark(self, now: float) -> int:
+        """Number a mark that follows all that has been written."""
+        self._marked = self.written
+        self._marks.append(_Mark(next(self._numbers), self.written, max(self.due_until, now)))
+        return self._marks[-1].number
+
+    def confirm(self, number: int, now: float) -> None:
+        """Marks from before a `clear` are no longer known, so their echoes mean nothing."""
+        marks = self._marks
+        if marks and marks[0].number <= number <= marks[-1].number:
+            while (mark := marks.popleft()).number != number:
+                pass
+            self.latency = max(now - mark.due, 0.0)
+
+    def clear(self, now: float) -> None:
+        self._stretches.clear()
+        self._marks.clear()
+        self.written = self._marked = 0.0
+        self.due_until = min(self.due_until, now - self.latency)
+
+    def _lost_at(self, mark: _Mark) -> float:
+        return mark.due + self.latency + MARK_PATIENCE
+
+    def _forget_lost_marks(self, now: float) -> None:
+        while self._marks and self._lost_at(self._marks[0]) <= now + TOLERANCE:
+            self._marks.popleft()
