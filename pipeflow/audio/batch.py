@@ -36,6 +36,7 @@ class BatchedStream:
     def add(self, audio: bytes, sample_rate: int) -> None:
         if sample_rate != self.sample_rate:
             self.flush()
+            self._waiting.clear()
             self.sample_rate = sample_rate
             self._window_size = SAMPLE_WIDTH * (sample_rate * WINDOW_MS // 1000)
         waiting = self._waiting
@@ -56,10 +57,9 @@ class BatchedStream:
         return audio
 
     def flush(self) -> None:
-        """Deliver all that is waiting, now."""
+        """Deliver all that is waiting, now, if it has started."""
         while self._waiting and self._batch:
             _run([self])
-        self._waiting.clear()
 
     def stop(self) -> None:
         self._waiting.clear()

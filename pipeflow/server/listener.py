@@ -87,7 +87,7 @@ class Server:
     async def _read_request(
         self, http: h11.Connection, stream: trio.SocketStream
     ) -> tuple[Request, bytes]:
-        raw, body, head = bytearray(), bytearray(), None
+        raw, body, head, promised = bytearray(), bytearray(), None, 0
         if len(self._pending) >= MOST_PENDING:
             next(iter(self._pending)).cancel()
         with trio.move_on_after(self.app.limits.handshake_seconds) as limit:
@@ -96,11 +96,12 @@ class Server:
                 while not isinstance(event := http.next_event(), h11.EndOfMessage):
                     if isinstance(event, h11.Request):
                         head = event
+                        promised = int(dict(head.headers).get(b"content-length", 0))
                     elif isinstance(event, h11.Data):
                         body += event.data
                     elif event is not h11.NEED_DATA:
                         raise trio.BrokenResourceError
-                    elif len(raw) > LONGEST_BODY:
+                    elif max(len(raw), promised) > LONGEST_BODY:
                         raise RefusalError(413, f"a request may have {LONGEST_BODY:,} bytes")
                     else:
                         http.receive_data(data := await stream.receive_some())
