@@ -1,6 +1,7 @@
 """The base class of outputs: plays in real time, and reports what has been heard."""
 
 from collections import deque
+from collections.abc import Callable
 
 import trio
 
@@ -72,6 +73,10 @@ class BaseOutputTransport(ReplyOutput):
         self._nap = trio.CancelScope()
         self._to_clear = 0.0
         self._interruptions = 0
+        # For recording: told of each piece once it is on `timeline`, and just before a cut.
+        self.on_write: list[Callable[[bytes], None]] = []
+        self.on_cut: list[Callable[[], None]] = []
+        self.timeline = self._playback.timeline
 
     async def write_audio(self, audio: bytes) -> None:
         """Deliver 16-bit PCM in this output's format, to be played after what came before."""
@@ -130,6 +135,8 @@ class BaseOutputTransport(ReplyOutput):
     def cut_off(self) -> None:
         now = trio.current_time()
         self._interruptions += 1
+        for listener in self.on_cut:
+            listener()
         timeline = self._playback.timeline
         self._to_clear += max(timeline.written - timeline.position(now), 0)
         self._converter.reset()
@@ -176,6 +183,8 @@ class BaseOutputTransport(ReplyOutput):
             self._to_clear += len(audio) / self._bytes_per_second
             return
         self._playback.wrote(len(audio), began, trio.current_time())
+        for listener in self.on_write:
+            listener(audio)
         if self.uses_marks and (timeline.needs_mark or not self._playback.unwritten):
             self.write_mark(timeline.mark(began))
         self._set_speaking(True)
