@@ -58,7 +58,7 @@ def test_logic_takes_its_time_from_trio_alone():
     for part, path, nodes in modules():
         allowed = {"uuid.UUID", "asyncio"} if part == "bridge" else {"uuid.UUID"}
         used = {name.split(".")[0] for name in set(imports(nodes)) - allowed}
-        if path.name == "load.py":  # it measures real CPU
+        if path.name in ("load.py", "watchdog.py"):  # they measure the real machine
             used.discard("time")
         assert not used & {"time", "asyncio", "random", "uuid"}, path
 

@@ -11,7 +11,7 @@ from pipeflow.server.access import Access
 from pipeflow.server.calls import Agent, Answer, Calls
 from pipeflow.server.http import RefusalError, Request, Response
 from pipeflow.server.limits import Limits
-from pipeflow.server.routes import phone
+from pipeflow.server.routes import operations, phone
 from pipeflow.transports.input import default_vad
 
 
@@ -46,6 +46,7 @@ class CallApp:
         # Each is told the status of every request that is refused.
         self.on_refusal: list[Callable[[int], object]] = []
         phone.add_routes(self)
+        operations.add_routes(self)
 
     def token(self, identity: str | None = None, **options: Any) -> str:
         """`make_token`, with this app's secret."""

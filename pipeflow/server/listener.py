@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -142,21 +142,26 @@ async def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     sock: socket.socket | None = None,
+    listener: trio.abc.Listener[trio.SocketStream] | None = None,
     handle_sigterm: bool = True,
     task_status: trio.TaskStatus[Server] = trio.TASK_STATUS_IGNORED,
     **options: Any,
 ) -> None:
     """Answer calls with `agent` until stopped. Other keywords go to `CallApp`.
 
-    `sock` is a listening socket to use in place of `host` and `port`.
+    `sock` is a listening socket to use in place of `host` and `port`. A `listener` yields
+    connections that another process has accepted at `host` and `port`.
     """
     if isinstance(agent, CallApp) and options:
         raise TypeError(f"give {next(iter(options))} to CallApp, not to serve")
     app = agent if isinstance(agent, CallApp) else CallApp(agent, **options)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with sock or socket.create_server((host, port), family=family, backlog=BACKLOG) as bound:
-        server = Server(app, bound.getsockname())
-        listener = trio.SocketListener(trio.socket.from_stdlib_socket(bound))
+    with ExitStack() as stack:
+        if listener is None:
+            sock = sock or socket.create_server((host, port), family=family, backlog=BACKLOG)
+            host, port, *_ = stack.enter_context(sock).getsockname()
+            listener = trio.SocketListener(trio.socket.from_stdlib_socket(sock))
+        server = Server(app, (host, port))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(server._poller.run)
             await nursery.start(app.run)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import trio
 
@@ -17,6 +18,8 @@ class Load:
         self.cpu = self.lag = 0.0
         # On `time.monotonic`, for a thread that watches for a blocked loop.
         self.sampled_at = math.inf
+        # Each is told how late a sample was, and the loop's CPU seconds since the one before.
+        self.on_sample: list[Callable[[float, float], object]] = []
 
     def is_above(self, share: float) -> bool:
         return self.cpu > share or self.lag > MOST_LAG
@@ -25,8 +28,11 @@ class Load:
         while True:
             self.sampled_at, began, used = time.monotonic(), trio.current_time(), time.thread_time()
             await trio.sleep(SAMPLE_EVERY)
-            elapsed = trio.current_time() - began
+            elapsed, used = trio.current_time() - began, time.thread_time() - used
+            lag = max(elapsed - SAMPLE_EVERY, 0.0)
             # One long stall counts as one sample: it is a handler's fault, and no sign of overload.
             weight = SAMPLE_EVERY / MEMORY
-            self.cpu += weight * ((time.thread_time() - used) / elapsed - self.cpu)
-            self.lag += weight * (min(elapsed - SAMPLE_EVERY, 4 * MOST_LAG) - self.lag)
+            self.cpu += weight * (used / elapsed - self.cpu)
+            self.lag += weight * (min(lag, 4 * MOST_LAG) - self.lag)
+            for listener in self.on_sample:
+                listener(lag, used)

@@ -1,0 +1,33 @@
+"""What a load balancer and Prometheus ask for."""
+
+from typing import TYPE_CHECKING
+
+from pipeflow.server.http import RefusalError, Request, Response
+from pipeflow.server.metrics import CONTENT_TYPE, Metrics
+from pipeflow.server.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from pipeflow.server.app import CallApp
+
+
+def add_routes(app: "CallApp") -> None:
+    metrics = Metrics(app)
+    app.background.append(Watchdog(app.calls.load, metrics.errors.labels("blocked_loop").inc).run)
+
+    async def health(request: Request) -> Response:
+        return Response("ok\n")
+
+    async def ready(request: Request) -> Response:
+        # Not a `RefusalError`: a probe is no refused call, and needs no line in the log.
+        reason = app.calls.unavailable
+        return Response(f"{reason}\n", 503) if reason else Response("ok\n")
+
+    async def report(request: Request) -> Response:
+        # Prometheus asks each server directly. What a proxy or a tunnel passes on is the public's.
+        if "x-forwarded-for" in request.headers or "forwarded" in request.headers:
+            raise RefusalError(404, "metrics are not served through a proxy")
+        return Response(metrics.text(), content_type=CONTENT_TYPE)
+
+    app.routes["GET", "/health"] = health
+    app.routes["GET", "/ready"] = ready
+    app.routes["GET", "/metrics"] = report

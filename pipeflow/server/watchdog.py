@@ -1,0 +1,135 @@
+"""A thread that names the code that blocks the event loop.
+
+While `Load` takes its samples on time, the thread only reads a clock. When one is overdue, it
+looks at the loop's stack. Lateness alone proves nothing: a busy loop shows another task at each
+look, and a slow machine delays the looks as well. So a task is blamed only if several looks in a
+row find it, or if one look had to wait for the GIL while the loop's thread was computing.
+"""
+
+import gc
+import inspect
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+
+import trio
+from attrs import frozen
+
+from pipeflow.runtime.errors import logger
+from pipeflow.server.calls import call_id
+from pipeflow.server.load import SAMPLE_EVERY, Load
+
+LOOKS, LOOK_EVERY = 5, 0.05
+LONGEST_STEP = (LOOKS - 1) * LOOK_EVERY
+LIBRARIES = (
+    "<frozen ",
+    f"{Path(__file__).parents[1]}/",
+    *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")),
+)
+
+# Frames with their line numbers, from the innermost out to the task's own function.
+Stack = list[tuple[FrameType, int]]
+
+
+@frozen
+class Culprit:
+    place: str
+    call: str | None
+
+
+class Watchdog:
+    def __init__(self, load: Load, on_block: Callable[[], object]) -> None:
+        self._load, self._on_block = load, on_block
+        self._held_the_gil: Culprit | None = None
+        load.on_sample.append(self._sampled)
+
+    async def run(self) -> None:
+        done = threading.Event()
+        loop = threading.get_ident(), trio.lowlevel.current_root_task()
+        thread = threading.Thread(
+            None, self._watch, "pipeflow watchdog", (*loop, done), daemon=True
+        )
+        thread.start()
+        try:
+            await trio.sleep_forever()
+        finally:
+            done.set()
+            thread.join()
+
+    def _watch(self, loop_thread: int, root: trio.lowlevel.Task, done: threading.Event) -> None:
+        step, looks = None, 0
+        while True:
+            began, collections = time.monotonic(), _full_collections()
+            if done.wait(LOOK_EVERY if looks else SAMPLE_EVERY):
+                return
+            now, sampled_at = time.monotonic(), self._load.sampled_at
+            stack = _task_stack(loop_thread) if now > sampled_at + SAMPLE_EVERY else []
+            if not stack:
+                step, looks = None, 0
+                continue
+            previous, step = step, (sampled_at, stack[-1][0])
+            looks = looks + 1 if step == previous else 1
+            was_kept_waiting = now - began > SAMPLE_EVERY + LONGEST_STEP
+            if looks == LOOKS:
+                self._warn(_culprit(stack, root))
+            elif looks < LOOKS and was_kept_waiting and collections == _full_collections():
+                self._held_the_gil = _culprit(stack, root)
+
+    def _sampled(self, lag: float, cpu_seconds: float) -> None:
+        if (culprit := self._held_the_gil) and cpu_seconds > max(LONGEST_STEP, lag / 4):
+            self._warn(culprit)
+        self._held_the_gil = None
+
+    def _warn(self, culprit: Culprit) -> None:
+        self._held_the_gil = None
+        previous = call_id.set(culprit.call)
+        logger.warning(
+            "%s blocked the event loop for over %g s, which stalls every call. "
+            "Use an async library, or trio.to_thread.run_sync",
+            culprit.place,
+            LONGEST_STEP,
+        )
+        call_id.reset(previous)
+        self._on_block()
+
+
+def _full_collections() -> int:
+    """A collection stops whichever code happens to be running, through no fault of its own."""
+    count: int = gc.get_stats()[-1]["collections"]
+    return count
+
+
+def _task_stack(thread: int) -> Stack:
+    """Empty if the thread is between tasks."""
+    innermost = sys._current_frames().get(thread)
+    stack = list(traceback.walk_stack(innermost)) if innermost else []
+    while stack and not _is_async(stack[-1][0]):
+        stack.pop()
+    return stack
+
+
+def _is_async(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
+
+
+def _culprit(stack: Stack, root: trio.lowlevel.Task) -> Culprit:
+    """The application's innermost line or, if it is installed as a library, the innermost await."""
+    own = [each for each in stack if not each[0].f_code.co_filename.startswith(LIBRARIES)]
+    frame, line = (own or [each for each in stack if _is_async(each[0])])[0]
+    place = f"{frame.f_code.co_qualname} ({frame.f_code.co_filename}, line {line})"
+    for task in _tasks(root):
+        if getattr(task.coro, "cr_frame", None) is stack[-1][0]:
+            return Culprit(place, task.context.get(call_id))
+    return Culprit(place, None)
+
+
+def _tasks(task: trio.lowlevel.Task) -> Iterator[trio.lowlevel.Task]:
+    yield task
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            yield from _tasks(child)
