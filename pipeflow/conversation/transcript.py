@@ -20,6 +20,7 @@ class TurnAwareTranscriptProcessor(FrameProcessor):
     """Goes anywhere after STT. Its handlers run in order, beside the call rather than in it."""
 
     handles = TurnFeed.frame_types
+    keeps_text = True
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_turn_started": ("turn_number",),
         "on_turn_ended": ("turn_number", "user_text", "assistant_text", "was_interrupted"),

@@ -102,19 +102,23 @@ def _has_string(value: object, key: str) -> bool:
 def image_message(image: bytes | str, text: str = "") -> Message:
     """The caller shows a picture, given as its file's bytes or a URL, and may say `text`."""
     parts: list[dict[str, Any]] = [{"type": "text", "text": text}] if text else []
-    parts.append({"type": "image_url", "image_url": {"url": _image_url(image)}})
+    parts.append({"type": "image_url", "image_url": {"url": image_url(image)}})
     return checked_message({"role": "user", "content": parts})
 
 
-def _image_url(image: bytes | str) -> str:
+def image_url(image: bytes | str) -> str:
     if isinstance(image, str) and image.startswith(("https://", "http://", "data:image/")):
         return image
     if not isinstance(image, bytes | bytearray):
         raise TypeError("an image is bytes, or an http, https or data URL; read a file first")
-    for kind, signature in _IMAGE_SIGNATURES.items():
-        if re.match(signature, image):
-            return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
+    if kind := image_type(image):
+        return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
     raise ValueError("the image is not a PNG, JPEG, GIF or WebP file; encode raw pixels first")
+
+
+def image_type(file: bytes) -> str | None:
+    """`png`, `jpeg`, `gif` or `webp`, going by how the file begins."""
+    return next((kind for kind, start in _IMAGE_SIGNATURES.items() if re.match(start, file)), None)
 
 
 def text_of(message: Message) -> str:

@@ -5,6 +5,8 @@ brings the reply a step nearer, and each piece goes to the stage that pushed. So
 to the whole, and work that overlaps is counted once.
 """
 
+from collections.abc import Callable
+
 from attrs import define, field
 
 from pipeflow.frames import (
@@ -50,19 +52,23 @@ class _Wait:
 
 
 class DelayMeter(BaseObserver):
-    """Added to a pipeline by `enable_metrics`. Sends a `TurnDelayFrame` on from the output."""
+    """Added to a pipeline by `enable_metrics`. Sends a `TurnDelayFrame` on from the output.
+
+    With `report`, the frame is given to that instead, and the pipeline sees nothing.
+    """
 
     handles = (
         *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, InterruptionFrame),
         *(*_STEPS_TO_SPEECH, OutputAudioRawFrame, BotStartedSpeakingFrame, HeardFrame),
     )
 
-    def __init__(self) -> None:
+    def __init__(self, report: Callable[[TurnDelayFrame], None] | None = None) -> None:
+        self._report = report
         self._wait: _Wait | None = None
         self._speaking = self._has_words = False
 
     def on_push_frame(self, pushed: FramePushed) -> None:
-        if not _is_passed_on(pushed.frame):
+        if not is_passed_on(pushed.frame):
             self._follow_caller(pushed.frame, pushed.timestamp)
         if self._wait:
             self._follow_reply(self._wait, pushed)
@@ -89,8 +95,10 @@ class DelayMeter(BaseObserver):
         ):
             wait.charge(source.name, now)
             had_words, self._has_words, self._wait = self._has_words, False, None
-            if had_words and source._runtime_stage:
-                delay = TurnDelayFrame(sum(wait.parts.values()), wait.parts)
+            delay = TurnDelayFrame(sum(wait.parts.values()), wait.parts)
+            if had_words and self._report:
+                self._report(delay)
+            elif had_words and source._runtime_stage:
                 source._runtime_stage.send(delay, FrameDirection.DOWNSTREAM)
         elif isinstance(frame, OutputAudioRawFrame):
             wait.charge(source.name, now)
@@ -99,7 +107,7 @@ class DelayMeter(BaseObserver):
             wait.is_synthesizing = isinstance(frame, TTSStartedFrame)
 
 
-def _is_passed_on(frame: Frame) -> bool:
+def is_passed_on(frame: Frame) -> bool:
     """Whether the stage that pushes `frame` was itself given one like it."""
     work = current_work.get()
     return work is not None and not work.in_background and type(work.frame) is type(frame)

@@ -162,13 +162,14 @@ async def open_pipeline(
     `cleanup_timeout` bounds each `CancelFrame` handler, `cleanup()` and `on_error` handler.
     """
     pipeline = stages if isinstance(stages, Pipeline) else Pipeline(stages)
-    observers = checked_observers(observers)
     run = pipeline._run
     if min(drain_timeout, drain_limit, cleanup_timeout) <= 0:
         raise ValueError("drain_timeout, drain_limit and cleanup_timeout must be above zero")
     for processor in pipeline.processors:
         if processor._runtime_stage:
             raise ValueError(f"this {processor.name} has already been used: make one for each call")
+    brought = [observer for each in pipeline.processors for observer in each.observers]
+    observers = checked_observers([*observers, *brought])
     for processor in pipeline.processors:
         processor.pipeline = pipeline
     run.drain_timeout, run.drain_limit = drain_timeout, drain_limit

@@ -23,6 +23,7 @@ from pipeflow.runtime.stage import Stage
 from pipeflow.runtime.work import Work
 
 if TYPE_CHECKING:
+    from pipeflow.runtime.observer import BaseObserver
     from pipeflow.runtime.pipeline import Pipeline
     from pipeflow.runtime.wiring import Chain
 
@@ -41,6 +42,11 @@ class FrameProcessor(EventEmitter):
     takes_text_as_input: ClassVar[bool] = False
     # Set by TTS. Text that gets to the output around such a stage has not been heard.
     speaks: ClassVar[bool] = False
+    # Set by a stage that looks at text but never changes it, so it can't be a redactor.
+    keeps_text: ClassVar[bool] = False
+
+    # Observers that this stage brings to its pipeline.
+    observers: "tuple[BaseObserver, ...]" = ()
 
     name: str = "FrameProcessor"
     pipeline: "Pipeline | None" = None

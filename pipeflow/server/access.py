@@ -68,9 +68,7 @@ class Access:
             raise RefusalError(403, "pages of this origin may not call: add it to origins")
 
     def grant(self, request: Request) -> Grant:
-        """The token comes as `?token=`, or as a bearer in `Authorization`."""
-        bearer = request.headers.get("authorization", "").partition("Bearer ")[2]
-        if not (token := request.parameter("token") or bearer.strip()):
+        if not (token := request.token):
             if self.is_open:
                 return Grant()
             raise RefusalError(401, "a call needs a token")

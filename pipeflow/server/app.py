@@ -11,7 +11,7 @@ from pipeflow.server.access import Access
 from pipeflow.server.calls import Agent, Answer, Calls
 from pipeflow.server.http import RefusalError, Request, Response
 from pipeflow.server.limits import Limits
-from pipeflow.server.routes import operations, phone
+from pipeflow.server.routes import browser, operations, phone
 from pipeflow.transports.input import default_vad
 
 
@@ -45,6 +45,7 @@ class CallApp:
         self.background: list[Callable[[], Awaitable[None]]] = [self.calls.load.measure]
         # Each is told the status of every request that is refused.
         self.on_refusal: list[Callable[[int], object]] = []
+        browser.add_routes(self)
         phone.add_routes(self)
         operations.add_routes(self)
 

@@ -23,6 +23,12 @@ class Request:
     def parameter(self, name: str) -> str:
         return dict(parse_qsl(self.query)).get(name, "")
 
+    @property
+    def token(self) -> str:
+        """It comes as `?token=`, or as a bearer in `Authorization`."""
+        bearer = self.headers.get("authorization", "").partition("Bearer ")[2]
+        return self.parameter("token") or bearer.strip()
+
 
 @define
 class Response:

@@ -105,6 +105,11 @@ class BaseOutputTransport(ReplyOutput):
     def in_reply(self) -> bool:
         return self._playback.in_reply
 
+    @property
+    def cut_text(self) -> str:
+        """The words that were waiting here to be heard when the last interruption came."""
+        return self._playback.cut_text
+
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         playback, now = self._playback, trio.current_time()
         if isinstance(frame, CancelFrame):

@@ -40,6 +40,7 @@ class Playback:
         self.timeline = Timeline(latency)
         self.unwritten = bytearray()
         self.in_reply = False
+        self.cut_text = ""
         self.hears_unspoken_text = True
         self._in_speech = False
         self._plain_text, self._is_adopted = "", False
@@ -155,8 +156,10 @@ class Playback:
 
     def interrupt(self, now: float) -> list[Frame]:
         """Release what was heard, close the reply, and then release the survivors."""
+        sentences = [cue for cue in self._cues if isinstance(cue, SpokenSentence)]
         self.end_sentence(complete=False)
         released = self.release(now) + self._close_reply(interrupted=True)
+        self.cut_text = "".join(sentence.rest for sentence in sentences)
         if self._last_mark:
             start, mark = self._last_mark
             mark.played, self._last_mark = self.timeline.position(now) - start, None

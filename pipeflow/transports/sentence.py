@@ -12,6 +12,7 @@ class SpokenSentence:
     def __init__(self, text: str, start: float) -> None:
         self.is_open = True
         self._text = text
+        self._taken = 0  # characters
         self._start = start
         self._aligner: WordAligner | None = None
         self._words: deque[tuple[float, str]] = deque()
@@ -19,6 +20,11 @@ class SpokenSentence:
     @property
     def next_end(self) -> float | None:
         return self._words[0][0] if self._words else None
+
+    @property
+    def rest(self) -> str:
+        """The text that has not been taken."""
+        return self._text[self._taken :]
 
     def extend(self, text: str) -> None:
         self._text += text
@@ -42,7 +48,9 @@ class SpokenSentence:
 
     def take_words_before(self, position: float) -> Iterator[str]:
         while self._words and self._words[0][0] <= position:
-            yield self._words.popleft()[1]
+            word = self._words.popleft()[1]
+            self._taken += len(word)
+            yield word
 
     def _estimated(self, length: float, complete: bool) -> deque[tuple[float, str]]:
         words = split_words(self._text)

@@ -1,0 +1,83 @@
+"""The front page, the socket that browsers call, and the request that comes before it."""
+
+import json
+from functools import partial
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from pipeflow.server.calls import Answer
+from pipeflow.server.http import RefusalError, Request, Response
+from pipeflow.transports.base import CallInfo
+from pipeflow.transports.browser import PageTransport, RTVITransport
+
+if TYPE_CHECKING:
+    from pipeflow.server.app import CallApp
+
+CONTENT_TYPES = {
+    "html": "text/html; charset=utf-8",
+    "css": "text/css; charset=utf-8",
+    "js": "text/javascript; charset=utf-8",
+    "svg": "image/svg+xml",
+}
+PAGE_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'self'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "referrer-policy": "same-origin",
+}
+
+
+def add_routes(app: "CallApp") -> None:
+    for file in (files("pipeflow.server") / "page").iterdir():
+        if content_type := CONTENT_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            app.routes["GET", path] = partial(_asset, file.read_bytes(), content_type)
+    app.routes["POST", "/start"] = partial(_start, app)
+    app.routes["OPTIONS", "/start"] = _preflight
+    app.sockets["/ws"] = partial(_admit, app)
+
+
+async def _asset(content: bytes, content_type: str, request: Request) -> Response:
+    return Response(content, content_type=content_type, headers=dict(PAGE_HEADERS))
+
+
+def _admit(app: "CallApp", request: Request) -> Answer:
+    grant = app.access.grant(request)
+    dialect = PageTransport if request.parameter("client") == "page" else RTVITransport
+
+    return lambda line, id: dialect(
+        line,
+        CallInfo(id, "browser", grant.identity, parameters=dict(grant.parameters)),
+        app.vad(),
+        apology=app.apology,
+    )
+
+
+async def _start(app: "CallApp", request: Request) -> Response:
+    """Says where to call, or why not: a browser hides the reason when a socket is refused."""
+    try:
+        app.access.grant(request)
+        app.calls.check_room()
+    except RefusalError as error:
+        error.response.headers |= _cross_origin(request)
+        raise
+    is_secure = request.is_secure or request.headers.get("x-forwarded-proto") == "https"
+    own_url = f"http{'s' * is_secure}://{request.headers.get('host')}{request.root}"
+    answer = {"wsUrl": f"ws{(app.public_url or own_url).removeprefix('http')}/ws"}
+    # The same token, since a new one would let its bearer outlast the expiry.
+    if token := request.token:
+        answer["token"] = token
+    return Response(json.dumps(answer), 200, "application/json", _cross_origin(request))
+
+
+async def _preflight(request: Request) -> Response:
+    allowed = {"access-control-allow-headers": "authorization, content-type"}
+    return Response(headers=_cross_origin(request) | allowed)
+
+
+def _cross_origin(request: Request) -> dict[str, str]:
+    """The app has refused every origin that may not call."""
+    origin = request.headers.get("origin")
+    return {"access-control-allow-origin": origin} if origin else {}
