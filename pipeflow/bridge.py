@@ -8,7 +8,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import CancelledError, Future
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -69,11 +69,17 @@ async def run_trio(function: Callable[..., Awaitable[T]], *args: Any) -> T:
 
     It gets a trio run in a new thread or, under `run_asyncio`, goes back to that call's run.
     """
+    return await _run_trio_by(_caller.get(), function, *args)
+
+
+async def _run_trio_by(
+    caller: "_Caller | None", function: Callable[..., Awaitable[T]], *args: Any
+) -> T:
     import asyncio
 
     job = _TrioJob(partial(function, *args))
     finished = asyncio.wrap_future(job.outcome)
-    if caller := _caller.get():
+    if caller:
         caller.submit(job)
     else:
         start = partial(job.context.run, trio.run, _host, job, asyncio.get_running_loop())
@@ -90,7 +96,61 @@ async def run_trio(function: Callable[..., Awaitable[T]], *args: Any) -> T:
     return finished.result()
 
 
-async def run_blocking(function: Callable[[], T]) -> T:
+@define
+class Portal:
+    """Both take `function, *args`: `enter` runs it on trio, and `leave` on the opener's loop."""
+
+    enter: Callable[..., Awaitable[Any]]
+    leave: Callable[..., Awaitable[Any]]
+
+
+@asynccontextmanager
+async def open_portal(service: Callable[..., Awaitable[object]]) -> AsyncIterator[Portal]:
+    """From trio or asyncio, keep `service` running on trio, as by `nursery.start`, for the block.
+
+    From asyncio that takes one thread, which all that enters by the portal shares.
+    """
+    if trio.lowlevel.in_trio_run():
+        async with trio.open_nursery() as nursery:
+            await nursery.start(service)
+            yield Portal(_call, _call)
+            nursery.cancel_scope.cancel()
+        return
+
+    import asyncio
+
+    async def host() -> None:
+        async with trio.open_nursery() as nursery:
+            await nursery.start(service)
+            with closing(_Caller(nursery)) as caller:
+                loop.call_soon_threadsafe(opened.set_result, caller)
+                await trio.sleep_forever()
+
+    def log_failure(_: object) -> None:
+        """Now, since the block may go on for days before it is raised."""
+        if opened.done() and not hosting.cancelled():
+            logger.error("The trio thread has stopped", exc_info=hosting.exception())
+
+    loop = asyncio.get_running_loop()
+    opened: asyncio.Future[Any] = loop.create_future()
+    hosting = loop.create_task(_run_trio_by(None, host))
+    hosting.add_done_callback(log_failure)
+    try:
+        await asyncio.wait([opened, hosting], return_when=asyncio.FIRST_COMPLETED)
+        if not hosting.done():
+            yield Portal(partial(_run_trio_by, opened.result()), run_asyncio)
+    finally:
+        hosting.cancel()
+        await asyncio.wait([hosting])
+        if not hosting.cancelled():
+            hosting.result()
+
+
+async def _call(function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    return await function(*args)
+
+
+async def run_blocking(function: Callable[[], T], threads: trio.CapacityLimiter | None = None) -> T:
     """Call `function` in a thread, which a cancellation abandons. It may use `call_trio`."""
     outcome: Future[T] = Future()
 
@@ -107,7 +167,8 @@ async def run_blocking(function: Callable[[], T]) -> T:
             outcome.set_exception(CancelledError())  # of the function's own loop, not of the call
 
     async with _waiting_outside():
-        await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_this_run().threads)
+        limiter = threads or _this_run().threads
+        await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
     return outcome.result()
 
 

@@ -170,6 +170,30 @@ def test_an_asyncio_program_runs_a_pipeline_that_awaits_on_its_loop():
     asyncio.run(main())
 
 
+def test_a_portals_service_that_fails_ends_its_work_and_is_logged_at_once(caplog):
+    async def service(task_status):
+        task_status.started()
+        await broken.wait()
+        raise KeyError
+
+    async def break_it():
+        broken.set()
+        await trio.sleep_forever()
+
+    async def main():
+        async with bridge.open_portal(service) as portal:
+            await asyncio.wait([asyncio.create_task(portal.enter(break_it))])
+            async with asyncio.timeout(20):
+                while "The trio thread has stopped" not in caplog.text:
+                    await asyncio.sleep(0.01)
+            with pytest.raises(bridge.CallerGoneError):
+                await portal.enter(echo, 1)
+
+    broken = trio.Event()
+    with pytest.RaisesGroup(KeyError):
+        asyncio.run(main())
+
+
 @pytest.mark.parametrize("at_once", [False, True])
 def test_cancelling_from_asyncio_waits_for_trios_cleanup(at_once):
     async def work(started):
