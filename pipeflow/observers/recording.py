@@ -1,0 +1,210 @@
+"""Writes a call to a stereo WAV file as it goes: the caller on the left, the agent on the right."""
+
+import math
+import os
+import threading
+import wave
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from pipeflow.audio.pcm import SAMPLE_WIDTH, check_format
+from pipeflow.bridge import run_blocking
+from pipeflow.frames import ErrorFrame, InputAudioRawFrame, StartFrame
+from pipeflow.observers.stereo import Piece, Stereo
+from pipeflow.runtime.courier import Courier
+from pipeflow.runtime.observer import CallObserver, FramePushed
+from pipeflow.transports.base import BaseInputTransport, BaseOutputTransport
+from pipeflow.transports.timeline import TOLERANCE
+
+__all__ = ["RecordingObserver"]
+
+WRITE_EVERY = 1.0
+# Input that comes faster than real time is written once there are this many bytes of it.
+MOST_WAITING = 1 << 20
+# Seconds that the disk may take over one write.
+SLOWEST_WRITE = 30.0
+# The header counts bytes in 32 bits, which some readers take to be signed.
+LARGEST_PART = 2**31 - 1024
+# Not shared with other work, which a disk that hangs would leave with no threads.
+DISK_THREADS = 16
+
+_threads = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("pipeflow_disk_threads", None)
+
+
+class RecordingObserver(CallObserver):
+    """Make one for each call. The file is complete when the pipeline's `async with` block ends.
+
+    `sample_rate` is by default the output's. Trouble goes to `on_error`, and the call goes on.
+    """
+
+    handles = (StartFrame, InputAudioRawFrame)
+
+    def __init__(self, path: str | os.PathLike[str], *, sample_rate: int | None = None) -> None:
+        if sample_rate is not None:
+            check_format(sample_rate, 2)
+        self._path, self._sample_rate = Path(path).absolute(), sample_rate
+        # The files made so far: one, unless the call has outgrown it.
+        self.paths: list[Path] = []
+        self._stereo: Stereo | None = None
+        self._played: _Played | None = None
+        self._has_begun = False
+        self._waiting = 0
+        self._nap = trio.CancelScope()
+
+    def on_push_frame(self, pushed: FramePushed) -> None:
+        frame = pushed.frame
+        if not self._has_begun:
+            self._begin(pushed.timestamp)
+        if self._stereo and isinstance(frame, InputAudioRawFrame) and pushed.source is self._input:
+            time = pushed.timestamp - self._began
+            piece = Piece(time, frame.audio, frame.sample_rate, frame.num_channels)
+            self._stereo.arrived.append(piece)
+            self._waiting += len(frame.audio)
+            if self._waiting > MOST_WAITING:
+                self._nap.cancel()
+
+    def _begin(self, now: float) -> None:
+        assert self.pipeline is not None
+        self._has_begun, self._began = True, now
+        stages = self.pipeline.processors
+        self._input = next((each for each in stages if isinstance(each, BaseInputTransport)), None)
+        output = next((each for each in stages if isinstance(each, BaseOutputTransport)), None)
+        rate = self._sample_rate or (output.sample_rate if output else 16_000)
+        self._stereo = Stereo(rate)
+        if output:
+            self._played = _Played(output, now, self._stereo.heard.append)
+        file = _WavFile(self._path, rate, self.paths)
+        Courier(self.pipeline._run, type(self).__name__).post(partial(self._record, file))
+
+    async def _record(self, file: "_WavFile") -> None:
+        assert self.pipeline is not None and self._stereo is not None
+        run = self.pipeline._run
+        try:
+            await _on_disk(file.write, b"")
+            while True:
+                self._nap = trio.move_on_after(WRITE_EVERY if self._waiting <= MOST_WAITING else 0)
+                with self._nap:
+                    await run.finished.wait()
+                now, self._waiting = trio.current_time() - self._began, 0
+                heard_until = self._played.settle() if self._played else now
+                if run.finished.is_set():
+                    return await _on_disk(file.finish, self._stereo.finish(now))
+                if audio := self._stereo.take(now, heard_until):
+                    await _on_disk(file.write, audio)
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or error
+            problem = f"stopped recording to {self._path}: {cause}"
+            run.report(ErrorFrame(problem, exception=error, stage=type(self).__name__))
+        finally:
+            self._stereo = None
+            if self._played:
+                self._played.detach()
+            file.abandon()
+
+
+async def _on_disk(write: Callable[[bytes], None], audio: bytes) -> None:
+    if (threads := _threads.get()) is None:
+        _threads.set(threads := trio.CapacityLimiter(DISK_THREADS))
+    with trio.move_on_after(SLOWEST_WRITE):
+        return await run_blocking(partial(write, audio), threads)
+    raise TimeoutError(f"the disk took over {SLOWEST_WRITE:g} s to answer")
+
+
+class _Played:
+    """Keeps what an output has written until it is known to have been heard, and when."""
+
+    def __init__(
+        self, output: BaseOutputTransport, began: float, on_heard: Callable[[Piece], None]
+    ) -> None:
+        self._output, self._began, self._on_heard = output, began, on_heard
+        self._unheard: deque[Piece] = deque()  # each with the time at which it is due
+        self._due_until = -math.inf
+        output.on_write.append(self._wrote)
+        output.on_cut.append(self._cut)
+
+    def detach(self) -> None:
+        self._output.on_write.remove(self._wrote)
+        self._output.on_cut.remove(self._cut)
+        self._unheard.clear()
+
+    def settle(self) -> float:
+        """Pass on what has been heard. Returns the time before which no more can have been."""
+        timeline, now = self._output.timeline, trio.current_time()
+        unheard, rate = self._unheard, self._output.sample_rate
+        seconds = sum(each.seconds for each in unheard) - timeline.written + timeline.position(now)
+        size = SAMPLE_WIDTH * self._output.num_channels * round(seconds * rate)
+        while size > 0 and unheard:
+            piece = unheard.popleft()
+            heard = piece._replace(time=piece.time + timeline.latency, audio=piece.audio[:size])
+            self._on_heard(heard)
+            if rest := piece.audio[size:]:
+                due = piece.time + heard.seconds
+                unheard.appendleft(piece._replace(time=due, audio=rest, continues=True))
+            size -= len(heard.audio)
+        return min(now - self._began, unheard[0].time if unheard else math.inf)
+
+    def _wrote(self, audio: bytes) -> None:
+        output = self._output
+        piece = Piece(0, audio, output.sample_rate, output.num_channels)
+        due_until = output.timeline.due_until - self._began
+        due = due_until - piece.seconds
+        self._unheard.append(piece._replace(time=due, continues=due <= self._due_until + TOLERANCE))
+        self._due_until = due_until
+
+    def _cut(self) -> None:
+        self.settle()
+        self._unheard.clear()
+        self._due_until = -math.inf
+
+
+class _WavFile:
+    """Valid after every write. All but `abandon` wait for the disk."""
+
+    def __init__(self, path: Path, sample_rate: int, paths: list[Path]) -> None:
+        self._path, self._sample_rate, self._paths = path, sample_rate, paths
+        self._opened = ExitStack()
+        self._room = 0
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    def write(self, audio: bytes) -> None:
+        with self._lock:
+            while not self._is_closed and (audio or not self._paths):
+                if not self._room:
+                    self._begin_part()
+                fitting, audio = audio[: self._room], audio[self._room :]
+                self._wav.writeframes(fitting)  # and then the header, so it never claims too much
+                self._file.flush()
+                self._room -= len(fitting)
+
+    def finish(self, audio: bytes) -> None:
+        self.write(audio)
+        self._close()
+
+    def abandon(self) -> None:
+        """Close in the background, after any write that is stuck."""
+        if not self._is_closed:
+            trio.lowlevel.start_thread_soon(self._close, lambda _: None)
+
+    def _close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._opened.close()
+
+    def _begin_part(self) -> None:
+        self._opened.close()
+        path = self._path
+        if self._paths:
+            path = path.with_stem(f"{path.stem}.part{len(self._paths) + 1}")
+        private = partial(os.open, mode=0o600)
+        self._file = self._opened.enter_context(open(path, "xb", opener=private))  # noqa: SIM115
+        self._paths.append(path)
+        self._wav = self._opened.enter_context(wave.open(self._file, "wb"))  # noqa: SIM115
+        self._wav.setparams((2, SAMPLE_WIDTH, self._sample_rate, 0, "NONE", ""))
+        self._wav.writeframes(b"")
+        self._room = LARGEST_PART
