@@ -13,6 +13,7 @@ from pipeflow.server.http import RefusalError, Request, Response
 from pipeflow.server.limits import Limits
 from pipeflow.server.routes import browser, operations, phone
 from pipeflow.transports.input import default_vad
+from pipeflow.transports.twilio import TwilioAccount
 
 
 class CallApp:
@@ -32,6 +33,8 @@ class CallApp:
         limits: Limits | None = None,
         vad: Callable[[], VAD | None] = default_vad,
         apology: str = "Sorry, something went wrong on our side. Please call again later.",
+        fallback_number: str | None = None,
+        twilio: TwilioAccount | None = None,
     ) -> None:
         if not callable(agent):
             raise TypeError(not_a("an async function of a transport", agent))
@@ -46,7 +49,7 @@ class CallApp:
         # Each is told the status of every request that is refused.
         self.on_refusal: list[Callable[[int], object]] = []
         browser.add_routes(self)
-        phone.add_routes(self)
+        phone.add_routes(self, twilio, fallback_number)
         operations.add_routes(self)
 
     def token(self, identity: str | None = None, **options: Any) -> str:

@@ -8,8 +8,17 @@ from attrs import define, field
 from pipeflow.runtime.events import EventEmitter
 from pipeflow.transports.input import BaseInputTransport
 from pipeflow.transports.output import BaseOutputTransport
+from pipeflow.transports.transfer import (
+    Say,
+    Switchboard,
+    TransferResult,
+    checked_number,
+    put_through,
+)
 
 __all__ = ["BaseInputTransport", "BaseOutputTransport", "CallInfo", "Transport"]
+
+AnsweredBy = Literal["person", "machine", "fax", "unknown"]
 
 
 @define
@@ -25,6 +34,8 @@ class CallInfo:
     dialled: str | None = field(default=None, repr=False)
     direction: Literal["inbound", "outbound"] = "inbound"
     parameters: dict[str, Any] = field(factory=dict, repr=False)
+    answered_by: AnsweredBy | None = None  # if an outbound call was asked to find out
+    carrier_id: str | None = None
 
 
 class Transport(EventEmitter):
@@ -34,6 +45,7 @@ class Transport(EventEmitter):
         "on_client_connected": ("client",),
         "on_client_disconnected": ("client",),
     }
+    switchboard: Switchboard | None = None
 
     def __init__(
         self, input: BaseInputTransport, output: BaseOutputTransport, call: CallInfo | None = None
@@ -53,6 +65,31 @@ class Transport(EventEmitter):
     def note_end(self, reason: str) -> None:
         """The first reason stands."""
         self._end_reason = self._end_reason or reason
+
+    async def transfer(
+        self,
+        number: str,
+        announcement: str | None = None,
+        *,
+        say: Say | None = None,
+        ring_seconds: float = 20.0,
+        from_: str | None = None,
+    ) -> TransferResult:
+        """Ring `number` once `announcement` has been heard, and connect the caller if it answers.
+
+        After any result but `connected` or `hung_up`, the call goes on. In a tool, pass
+        `say=ctx.say`, which stores the announcement ahead of the tool's result.
+        """
+        checked_number(number)
+        if from_ is not None:
+            checked_number(from_, "from_")
+        if not ring_seconds > 0:
+            raise ValueError("ring_seconds must be above zero")
+        if self.switchboard is None:
+            return "unsupported"
+        return await put_through(
+            self.switchboard, self._output, number, announcement, say, from_, ring_seconds
+        )
 
     async def _handler_failed(self, event: str, error: Exception) -> None:
         await self._input._handler_failed(event, error)

@@ -1,0 +1,143 @@
+"""An account's auth token, which checks Twilio's signatures and opens its REST API."""
+
+import base64
+import hmac
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import httpx
+import trio
+
+from pipeflow.services.requests import Backoff, ServiceError
+from pipeflow.services.wire.endpoint import API, Endpoint
+from pipeflow.services.wire.http import _shared_pool
+
+TIMEOUT = 4.0
+RETRIES = 2
+
+_API = API("twilio", "https://api.twilio.com", {}, key_prefix="Basic ")
+_NEVER_SENT = httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout
+
+
+class UnconfirmedError(ServiceError):
+    """A request that must not be repeated got no clear answer, so it may have taken effect."""
+
+
+def checked_sid(sid: Any, prefix: str) -> str:
+    """These go into URLs and TwiML."""
+    if not (isinstance(sid, str) and re.fullmatch(prefix + "[0-9a-fA-F]{32}", sid)):
+        raise ValueError(f"a Twilio SID of this kind is {prefix} and 32 hexadecimal digits")
+    return sid
+
+
+class TwilioAccount:
+    """By default from TWILIO_ACCOUNT_SID and TWILIO_AUTH_TOKEN. Only `dial` needs the SID."""
+
+    def __init__(
+        self, sid: str | None = None, auth_token: str | None = None, *, base_url: str | None = None
+    ) -> None:
+        self.sid = (sid or os.getenv("TWILIO_ACCOUNT_SID", "")).strip()
+        self._base_url = base_url
+        self._token = (auth_token or "").strip()
+        if not self._token and Endpoint(_API, base_url).is_in("twilio.com"):  # and no other host
+            self._token = os.getenv("TWILIO_AUTH_TOKEN", "").strip()
+        login = base64.b64encode(f"{self.sid}:{self._token}".encode()).decode()
+        self._endpoint = Endpoint(_API, base_url, login)
+
+    @property
+    def has_token(self) -> bool:
+        return bool(self._token)
+
+    def with_sid(self, sid: str) -> Self:
+        return type(self)(checked_sid(sid, "AC"), self._token, base_url=self._base_url)
+
+    def has_signed(self, signature: str, url: str, form: Iterable[tuple[str, str]] = ()) -> bool:
+        fields = "".join(name + value for name, value in sorted(set(form)))
+        digests = (
+            hmac.digest(self._token.encode(), (each + fields).encode(), "sha1")
+            for each in _spellings(url)
+        )
+        return self.has_token and any(
+            hmac.compare_digest(base64.b64encode(each), signature.encode()) for each in digests
+        )
+
+    async def create_call(self, **fields: str) -> str:
+        created = await self._request("POST", "Calls", fields, may_repeat=False)
+        try:
+            return checked_sid(created.get("sid"), "CA")
+        except ValueError:
+            raise UnconfirmedError("Twilio's answer named no call") from None
+
+    async def fetch_call(self, sid: str) -> dict[str, Any]:
+        return await self._request("GET", f"Calls/{checked_sid(sid, 'CA')}", {})
+
+    async def list_calls(self, to: str, from_: str) -> list[dict[str, Any]]:
+        """The latest between these numbers, newest first."""
+        page = await self._request("GET", "Calls", {"To": to, "From": from_, "PageSize": "20"})
+        return list(page.get("calls", ()))
+
+    async def redirect_call(self, sid: str, twiml: str) -> None:
+        await self._request("POST", f"Calls/{sid}", {"Twiml": twiml}, may_repeat=False)
+
+    async def end_call(self, sid: str) -> None:
+        await self._request("POST", f"Calls/{sid}", {"Status": "completed"})
+
+    async def _request(
+        self, method: str, path: str, fields: Mapping[str, str], *, may_repeat: bool = True
+    ) -> dict[str, Any]:
+        backoff = Backoff(RETRIES)
+        while True:
+            try:
+                return await self._attempt(method, path, fields, may_repeat)
+            except ServiceError as error:
+                if not error.transient or (delay := backoff.next_delay(error)) is None:
+                    raise
+            await trio.sleep(delay)
+
+    async def _attempt(
+        self, method: str, path: str, fields: Mapping[str, str], may_repeat: bool
+    ) -> dict[str, Any]:
+        endpoint, pool = self._endpoint, await _shared_pool()
+        query, form = (fields, None) if method == "GET" else (None, fields)
+        url = endpoint.url(f"/2010-04-01/Accounts/{self.sid}/{path}.json", query)
+        try:  # not `pool.send`, which sends again when a connection breaks
+            response = await pool.client.request(
+                method, url, data=form, headers=endpoint.headers(), timeout=TIMEOUT
+            )
+        except httpx.RequestError as lost:
+            error, had_no_effect = endpoint.lost(lost), isinstance(lost, _NEVER_SENT)
+        else:
+            body = _json_object(response)
+            if response.is_success and body:
+                return body
+            error, had_no_effect = self._refusal(response, body), response.is_client_error
+        raise error if may_repeat or had_no_effect else UnconfirmedError(str(error))
+
+    def _refusal(self, response: httpx.Response, body: Mapping[str, Any]) -> ServiceError:
+        if response.status_code == 401:
+            problem = "rejected the login (401): check TWILIO_ACCOUNT_SID and TWILIO_AUTH_TOKEN"
+            return self._endpoint.error(problem, fatal=True)
+        reason = f"{body.get('message', '')} (error {body['code']})" if "code" in body else ""
+        reason = reason.replace(self._token, "[hidden]")
+        return self._endpoint.refusal(response.status_code, reason, response.headers)
+
+
+def _json_object(response: httpx.Response) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(body := response.json(), dict):
+            return body
+    return {}
+
+
+def _spellings(url: str) -> list[str]:
+    """Twilio may sign a URL with or without its port, and a socket's with a final slash."""
+    parts = urlsplit(url)
+    bare = re.sub(r":[0-9]+$", "", parts.netloc)
+    usual_port = 443 if parts.scheme in ("https", "wss") else 80
+    hosts = (bare, f"{bare}:{usual_port}" if bare == parts.netloc else parts.netloc)
+    endings = ("", "/") if parts.scheme in ("ws", "wss") else ("",)
+    return [parts._replace(netloc=host).geturl() + end for host in hosts for end in endings]

@@ -1,0 +1,94 @@
+"""The messages of Twilio Media Streams."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from pipeflow.audio.vad import VAD
+from pipeflow.transports.base import CallInfo
+from pipeflow.transports.line import Line, Message
+from pipeflow.transports.phone import SAMPLE_RATE, PhoneTransport
+from pipeflow.transports.twilio.account import TwilioAccount, checked_sid
+from pipeflow.transports.twilio.switchboard import TwilioSwitchboard
+from pipeflow.transports.twilio.twiml import Details
+
+_FORMAT = {"encoding": "audio/x-mulaw", "sampleRate": SAMPLE_RATE, "channels": 1}
+
+
+class TwilioTransport(PhoneTransport):
+    """Without an `account` that has a token, it can't transfer. `rescue` is from `twiml`."""
+
+    switchboard: TwilioSwitchboard | None = None
+
+    def __init__(
+        self,
+        line: Line,
+        call: CallInfo,
+        vad: VAD | None,
+        account: TwilioAccount | None = None,
+        rescue: Element | None = None,
+    ) -> None:
+        super().__init__(line, call, vad)
+        self._account, self._rescue = account, rescue
+        self._stream = '""'
+        self._came_by_webhook = False
+
+    def read(self, message: Message) -> None:
+        data = json.loads(message)
+        match data["event"]:
+            case "media":
+                self.hear_payload(data["media"]["payload"])
+            case "mark":
+                self.hear_mark(data["mark"]["name"])
+            case "dtmf":
+                self.hear_key(data["dtmf"]["digit"])
+            case "start":
+                self._start(data["start"])
+            case "stop":
+                self.line.close("hang_up")
+
+    def _start(self, start: Mapping[str, Any]) -> None:
+        if self.ready.is_set():
+            raise ValueError("a stream starts only once")
+        if any(start.get("mediaFormat", _FORMAT)[key] != _FORMAT[key] for key in _FORMAT):
+            raise ValueError("the audio is not mono 8 kHz mu-law")
+        self._stream = json.dumps(start["streamSid"])
+        self.call.carrier_id = start.get("callSid")
+        self.call.parameters = dict(start.get("customParameters") or {})
+        if details := Details.of_stream(self.call.parameters):
+            details.fill_in(self.call)
+        self._came_by_webhook = details is not None
+        if self._account and self._account.has_token:
+            self.switchboard = TwilioSwitchboard(
+                self,
+                self._account.with_sid(start["accountSid"]),
+                checked_sid(start["callSid"], "CA"),
+                details.own_number if details else None,
+                self._rescue,
+            )
+        self.ready.set()
+
+    def note_end(self, reason: str) -> None:
+        # Twilio stops the stream of a call that it redirects, and may do so before it answers us.
+        is_moved = self.switchboard is not None and self.switchboard.is_joining
+        super().note_end("transferred" if is_moved else reason)
+
+    async def finish(self, reason: str) -> None:
+        """Closing the socket runs the next verb, which is the rescue. Hanging up first skips it."""
+        board = self.switchboard
+        if board and board.has_caller and self._came_by_webhook and reason != "error":
+            await board.hang_up()
+        await super().finish(reason)
+
+    def send_payload(self, payload: str) -> None:
+        self._send("media", f',"media":{{"payload":"{payload}"}}')
+
+    def send_named_mark(self, name: str) -> None:
+        self._send("mark", f',"mark":{{"name":"{name}"}}')
+
+    def send_clear(self) -> None:
+        self._send("clear")
+
+    def _send(self, event: str, rest: str = "") -> None:
+        self.line.send(f'{{"event":"{event}","streamSid":{self._stream}{rest}}}')
