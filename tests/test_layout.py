@@ -64,6 +64,8 @@ def test_logic_takes_its_time_from_trio_alone():
         used = {name.split(".")[0] for name in set(imports(nodes)) - allowed}
         if path.name in ("load.py", "watchdog.py"):  # they measure the real machine
             used.discard("time")
+        if path.parent.name == "webrtc" and path.stem in ("peer", "tracks"):  # aiortc's side
+            used.discard("asyncio")
         assert not used & {"time", "asyncio", "random", "uuid"}, path
 
 
@@ -85,6 +87,7 @@ def test_importing_pipeflow_loads_nothing_heavy():
         ("services.local", "ctranslate2", "local"),
         ("transports.file", "soundfile", "files"),
         ("transports.microphone", "sounddevice", "microphone"),
+        ("transports.webrtc", "aiortc", "webrtc"),
         ("memory.postgres", "psycopg", "postgres"),
         ("services.mcp", "mcp", "mcp"),
         ("memory.geniffy", "geniffy", "geniffy"),

@@ -11,7 +11,7 @@ from pipeflow.server.access import Access
 from pipeflow.server.calls import Agent, Answer, Calls
 from pipeflow.server.http import RefusalError, Request, Response
 from pipeflow.server.limits import Limits
-from pipeflow.server.routes import browser, operations, phone
+from pipeflow.server.routes import browser, operations, phone, webrtc
 from pipeflow.transports.input import default_vad
 from pipeflow.transports.twilio import TwilioAccount
 
@@ -35,6 +35,7 @@ class CallApp:
         apology: str = "Sorry, something went wrong on our side. Please call again later.",
         fallback_number: str | None = None,
         twilio: TwilioAccount | None = None,
+        ice_servers: webrtc.IceServers = (),
     ) -> None:
         if not callable(agent):
             raise TypeError(not_a("an async function of a transport", agent))
@@ -49,6 +50,7 @@ class CallApp:
         # Each is told the status of every request that is refused.
         self.on_refusal: list[Callable[[int], object]] = []
         browser.add_routes(self)
+        webrtc.add_routes(self, ice_servers)
         phone.add_routes(self, twilio, fallback_number)
         operations.add_routes(self)
 

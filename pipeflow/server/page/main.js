@@ -2,8 +2,9 @@
 
 import { describeEnd, describeFailure, describeMicrophone } from "./notices.js";
 import { shrink } from "./pictures.js";
-import { connect } from "./socket.js";
+import * as socket from "./socket.js";
 import { Transcript } from "./transcript.js";
+import * as webrtc from "./webrtc.js";
 
 const RTVI = "rtvi-ai";
 const PAGE = "pipeflow";
@@ -28,6 +29,7 @@ class Call {
     showState("connecting", "Connecting…");
     notify("");
     window.speechSynthesis?.cancel();
+    const { connect } = setting("transport") === "webrtc" ? webrtc : socket;
     try {
       this.#connection = await connect({
         token: setting("token"),

@@ -1,6 +1,7 @@
 // What the caller is told when something ends or goes wrong.
 
 import { Refusal } from "./request.js";
+import { NoRoute } from "./webrtc.js";
 
 const ENDINGS = {
   hang_up: "",
@@ -24,6 +25,7 @@ export function describeEnd(reason) {
 
 export function describeFailure(error) {
   if (!isSecureContext) return "Browsers allow calls only over HTTPS, or on localhost.";
+  if (error instanceof NoRoute) return "WebRTC could not reach the server. UDP may be blocked.";
   if (!(error instanceof Refusal)) return "The server could not be reached. Please try again.";
   if (error.status === 401) {
     if (error.message.includes("expired")) return "This link has expired. Ask for a new one.";
@@ -33,6 +35,7 @@ export function describeFailure(error) {
     return "This link is not valid here. It may be incomplete, or the server may have restarted.";
   }
   if (error.status === 403) return `The server refused the call: ${error.message}.`;
+  if (error.status === 501) return `This server has no WebRTC: ${error.message}`;
   if (error.status === 503) return "The server can’t take another call now. Try again shortly.";
   return `The server could not start the call (status ${error.status}).`;
 }
