@@ -55,6 +55,7 @@ class Poller:
                 await trio.sleep_until(now + BEAT)
         finally:
             for key in list(lines.values()):
+                key.data.close("shutdown")  # so that the caller is told why
                 key.data.drop("shutdown")
             self.selector.close()
 
