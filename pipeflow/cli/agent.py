@@ -1,4 +1,4 @@
-"""The agent behind `pipeflow talk`: local models, with the conversation printed as it goes."""
+"""The demo agent, on local models. `pipeflow talk` prints its conversation as it goes."""
 
 import sys
 
@@ -8,11 +8,12 @@ from pipeflow import (
     LLMContext,
     LLMContextAggregatorPair,
     Pipeline,
+    PipelineError,
     PipelineParams,
     TurnDelayFrame,
     open_pipeline,
 )
-from pipeflow.services.local import LocalLLMService, PiperTTSService, WhisperSTTService
+from pipeflow.services.local import LocalLLMService, ModelError, PiperTTSService, WhisperSTTService
 from pipeflow.transports.base import Transport
 
 INSTRUCTIONS = "You are a helpful voice assistant. Answer in one short sentence."
@@ -53,10 +54,17 @@ def _print_line(text: str) -> None:
     print(" ".join(printable.split()), flush=True)
 
 
-async def agent(transport: Transport, printer: Printer, ready: str = "") -> None:
+async def load_models() -> None:
+    """So that no caller has to wait for them."""
+    try:
+        for service in WhisperSTTService(), LocalLLMService(), PiperTTSService():
+            await service.setup()
+    except ModelError as error:
+        raise PipelineError("the demo agent could not start") from error
+
+
+async def agent(transport: Transport, printer: Printer | None = None, ready: str = "") -> None:
     turns = LLMContextAggregatorPair(LLMContext([{"role": "system", "content": INSTRUCTIONS}]))
-    turns.user.add_event_handler("on_user_message", printer.user)
-    turns.assistant.add_event_handler("on_assistant_message", printer.assistant)
     timed = [
         WhisperSTTService(),
         turns.user,
@@ -67,9 +75,12 @@ async def agent(transport: Transport, printer: Printer, ready: str = "") -> None
     for stage, name in zip(timed, STAGES, strict=True):
         stage.name = name
     pipeline = Pipeline([transport.input(), *timed, turns.assistant])
-    pipeline.add_event_handler("on_error", printer.trouble)
+    if printer:
+        turns.user.add_event_handler("on_user_message", printer.user)
+        turns.assistant.add_event_handler("on_assistant_message", printer.assistant)
+        pipeline.add_event_handler("on_error", printer.trouble)
     params = PipelineParams(enable_metrics=True)
-    async with open_pipeline(pipeline, observers=[printer], params=params):
+    async with open_pipeline(pipeline, observers=[printer] if printer else [], params=params):
         if ready:
             print(ready, file=sys.stderr)
         await pipeline.wait()
