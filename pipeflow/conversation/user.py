@@ -1,5 +1,6 @@
 """Turns what the caller says into one message and one request for each turn."""
 
+from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
 from typing import ClassVar
@@ -12,12 +13,14 @@ from pipeflow.channels import Gate, Sink
 from pipeflow.conversation.aggregator import AggregatorParams, LLMContextAggregator
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.pictures import forget_old_pictures
 from pipeflow.conversation.turns import SIGNALS, Turn
 from pipeflow.frames import (
     CancelFrame,
     EndFrame,
     Frame,
     FrameDirection,
+    InputImageRawFrame,
     InputTextRawFrame,
     InterruptionFrame,
     LLMContextFrame,
@@ -29,7 +32,7 @@ from pipeflow.frames import (
     UserStoppedSpeakingFrame,
     UserTextFrame,
 )
-from pipeflow.frames.messages import Message
+from pipeflow.frames.messages import Message, image_message, image_type
 from pipeflow.runtime.timer import Timer
 from pipeflow.text.words import join_phrases
 
@@ -45,12 +48,17 @@ class LLMUserAggregatorParams(AggregatorParams):
     end_of_turn_silence: float = field(default=0.3, validator=ge(0))
     # How long speech that has had no final transcript may keep the turn waiting for one.
     transcript_timeout: float = field(default=1.0, validator=ge(0))
+    # How many of the latest pictures the context keeps. A note takes the place of each older one.
+    recent_pictures: int = field(default=3, validator=ge(1))
 
 
 class LLMUserAggregator(LLMContextAggregator):
     """Interrupts the bot when a turn begins; stores the turn and asks for a reply when it ends."""
 
-    handles = (*LLMContextAggregator.handles, *SIGNALS, TextFrame, LLMContextFrame)
+    handles = (
+        *(*LLMContextAggregator.handles, *SIGNALS),
+        *(TextFrame, LLMContextFrame, InputImageRawFrame),
+    )
     takes_text_as_input = True
     params_type = LLMUserAggregatorParams
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {"on_user_message": ("text",)}
@@ -73,6 +81,9 @@ class LLMUserAggregator(LLMContextAggregator):
         self._typed_over_speech: Gate[TextFrame] = Gate(Sink(self._take_text))
         self._last_message: Message | None = None
         self._replies_when_asked: int | None = None
+        self._recent_pictures = params.recent_pictures
+        # They wait for a turn, to follow the reply under way. With each: whether it came in one.
+        self._pictures: deque[tuple[bytes, bool]] = deque(maxlen=params.recent_pictures)
 
     @cached_property
     def _assistant(self) -> LLMAssistantAggregator | None:
@@ -92,6 +103,8 @@ class LLMUserAggregator(LLMContextAggregator):
         else:
             if isinstance(frame, LLMContextFrame):
                 self._note_request()
+            elif isinstance(frame, InputImageRawFrame) and image_type(frame.image):
+                self._pictures.append((frame.image, self._state.is_open))
             await super().process_frame(frame, direction)
 
     async def _act_on_signal(self, frame: Frame) -> None:
@@ -161,6 +174,7 @@ class LLMUserAggregator(LLMContextAggregator):
             return  # the caller went on during one of those two waits
         had_words, self._had_words = self._had_words, False
         self._has_whole_phrases = False
+        self._store_pictures()
         self._state.close(self._now(), had_words=had_words)
         texts = await self._announce()
         if self._may_answer:
@@ -182,13 +196,18 @@ class LLMUserAggregator(LLMContextAggregator):
             await self._assistant.hear(ending, FrameDirection.DOWNSTREAM)
         await self._take_typed_over_speech(at_once=True)
         await self._turn.flush()
+        self._store_pictures()
         for text in await self._announce():
             await self.emit_event("on_user_message", text)
 
     async def _request_reply(self, *, is_repeat: bool = False) -> None:
+        if self._pictures and not self._state.is_open:
+            self._store_pictures()
+            await self._announce()
         self._note_request()
         self._was_sent = not self._state.is_open  # otherwise the end of the turn will ask
         if self._was_sent:
+            self._forget_old_pictures(spare_unanswered=True)
             await self.push_frame(LLMContextFrame(self._context, is_repeat=is_repeat))
 
     def _note_request(self) -> None:
@@ -211,7 +230,22 @@ class LLMUserAggregator(LLMContextAggregator):
 
     async def _store(self, parts: list[str]) -> None:
         self._had_words = self._had_words or bool(self._joined(parts))
+        self._store_pictures(before_words=True)
         await super()._store(parts)
+
+    def _store_pictures(self, *, before_words: bool = False) -> None:
+        while self._pictures and not (before_words and self._pictures[0][1]):
+            message = image_message(self._pictures.popleft()[0])
+            self._context.add_message(message)
+            self._stored.append(("", [message]))
+            self._forget_old_pictures(spare_unanswered=False)
+
+    def _forget_old_pictures(self, *, spare_unanswered: bool) -> None:
+        messages, keep = self._context.messages, self._recent_pictures
+        forget_old_pictures(messages, keep, spare_unanswered=spare_unanswered)
+
+    async def _announce(self) -> list[str]:
+        return [text for text in await super()._announce() if text]
 
     def _add(self, text: str) -> Message:
         if self._state.continues_last and self._context.messages[-1:] == [self._last_message]:
