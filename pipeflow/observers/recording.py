@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -18,8 +19,9 @@ from pipeflow.frames import ErrorFrame, InputAudioRawFrame, StartFrame
 from pipeflow.observers.stereo import Piece, Stereo
 from pipeflow.runtime.courier import Courier
 from pipeflow.runtime.observer import CallObserver, FramePushed
-from pipeflow.transports.base import BaseInputTransport, BaseOutputTransport
-from pipeflow.transports.timeline import TOLERANCE
+
+if TYPE_CHECKING:
+    from pipeflow.transports.output import BaseOutputTransport
 
 __all__ = ["RecordingObserver"]
 
@@ -71,9 +73,10 @@ class RecordingObserver(CallObserver):
     def _begin(self, now: float) -> None:
         assert self.pipeline is not None
         self._has_begun, self._began = True, now
-        stages = self.pipeline.processors
-        self._input = next((each for each in stages if isinstance(each, BaseInputTransport)), None)
-        output = next((each for each in stages if isinstance(each, BaseOutputTransport)), None)
+        # Known by what they offer, since observers and transports don't import each other.
+        stages: list[Any] = self.pipeline.processors
+        self._input = next((each for each in stages if hasattr(each, "push_audio")), None)
+        output = next((each for each in stages if hasattr(each, "on_cut")), None)
         rate = self._sample_rate or (output.sample_rate if output else 16_000)
         self._stereo = Stereo(rate)
         if output:
@@ -119,7 +122,7 @@ class _Played:
     """Keeps what an output has written until it is known to have been heard, and when."""
 
     def __init__(
-        self, output: BaseOutputTransport, began: float, on_heard: Callable[[Piece], None]
+        self, output: "BaseOutputTransport", began: float, on_heard: Callable[[Piece], None]
     ) -> None:
         self._output, self._began, self._on_heard = output, began, on_heard
         self._unheard: deque[Piece] = deque()  # each with the time at which it is due
@@ -153,7 +156,8 @@ class _Played:
         piece = Piece(0, audio, output.sample_rate, output.num_channels)
         due_until = output.timeline.due_until - self._began
         due = due_until - piece.seconds
-        self._unheard.append(piece._replace(time=due, continues=due <= self._due_until + TOLERANCE))
+        continues = (due - self._due_until) * output.sample_rate < 0.5
+        self._unheard.append(piece._replace(time=due, continues=continues))
         self._due_until = due_until
 
     def _cut(self) -> None:

@@ -10,7 +10,9 @@ import sys
 import threading
 from contextlib import asynccontextmanager
 from functools import partial
+from xml.etree import ElementTree
 
+import carrier
 import httpx
 import hypercorn.config
 import hypercorn.trio
@@ -21,6 +23,7 @@ from lines import until
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Route
+from twilio.request_validator import RequestValidator
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.trio.client import connect
 
@@ -34,20 +37,12 @@ from pipeflow.server.asgi import ASGIApp
 from pipeflow.server.http import LONGEST_BODY, Response
 from pipeflow.testing import ScriptedLLM, ScriptedSTT, ScriptedTTS
 from pipeflow.transports.base import CallInfo
+from pipeflow.transports.browser import codec
 from pipeflow.transports.input import default_vad
 from pipeflow.transports.remote import RemoteTransport
+from pipeflow.transports.twilio import TwilioAccount
 
-START = {
-    "event": "start",
-    "streamSid": "MZ1",
-    "start": {
-        "streamSid": "MZ1",
-        "callSid": "CA1",
-        "accountSid": "AC1",
-        "customParameters": {},
-        "mediaFormat": {"encoding": "audio/x-mulaw", "sampleRate": 8000, "channels": 1},
-    },
-}
+START = carrier.start()
 
 
 @pytest.fixture(params=["hypercorn", "uvicorn"])
@@ -193,6 +188,62 @@ async def test_a_whole_phone_call_with_a_tool_on_the_sites_own_loop(server, jfk)
                 await http.get(f"http://{address}/loop")
             assert loops[0] is loops[1]
     assert (len(heard), context.messages[0]["content"]) == (3200, "Hello?")
+
+
+@pytest.mark.parametrize("public_url", [None, "https://example.com/agents/voice"])
+async def test_twilios_signatures_cover_the_prefix(server, public_url):
+    async def agent(transport):
+        callers.append(transport.call.caller)
+        await wait_for_hang_up(transport)
+
+    def signed(url, form):
+        return {"X-Twilio-Signature": RequestValidator(carrier.TOKEN).compute_signature(url, form)}
+
+    callers, form = [], {"CallSid": carrier.CALL, "From": carrier.CALLER, "To": carrier.OURS}
+    account = TwilioAccount(carrier.ACCOUNT, carrier.TOKEN, base_url="http://127.0.0.1:1")
+    site = Site(agent, twilio=account, public_url=public_url)
+    async with running(server, site.site) as address, httpx.AsyncClient() as http:
+        local = f"http://{address}/voice/twilio"
+        public = f"{public_url}/twilio" if public_url else local
+        without_prefix = signed(public.replace("/voice", ""), form)
+        assert (await http.post(local, data=form, headers=without_prefix)).status_code == 403
+        answer = await http.post(local, data=form, headers=signed(public, form))
+        stream = ElementTree.fromstring(answer.text).find("Connect/Stream")
+        assert stream.get("url") == "ws" + public.removeprefix("http")
+        parameters = {each.get("name"): each.get("value") for each in stream}
+        headers = signed(stream.get("url"), {})
+        async with connect(f"ws://{address}/voice/twilio", additional_headers=headers) as ws:
+            await ws.send(json.dumps(carrier.start(parameters)))
+            await until(lambda: callers)
+            await ws.send(json.dumps({"event": "stop"}))
+            assert await site.end_reasons() == ["hang_up"]
+    assert callers == [carrier.CALLER]
+
+
+async def test_a_browser_finds_its_socket_under_the_prefix_and_converses(server):
+    def rtvi(kind, data=None):
+        return codec.encode(json.dumps({"label": "rtvi-ai", "type": kind, "data": data}))
+
+    context, words, audio = LLMContext(), [], b""
+    site = Site(answering(context, ["We open at nine."]))
+    async with running(server, site.site) as address, httpx.AsyncClient() as http:
+        url, token = f"http://{address}/voice", site.app.token("ada")
+        assert "<html" in (await http.get(url, follow_redirects=True)).text
+        assert (await refusal_of(f"ws://{address}/voice/ws"))[0] == 401
+        where = (await http.post(f"{url}/start?token={token}")).json()["wsUrl"]
+        assert where == f"ws://{address}/voice/ws"
+        async with connect(f"{where}?token={token}", origin=f"http://{address}") as ws:
+            await ws.send(rtvi("client-ready"))
+            await ws.send(rtvi("send-text", {"content": "Your hours?"}))
+            while len(words) < 4:
+                if isinstance(content := codec.decode(await ws.recv()), codec.Audio):
+                    audio += content.pcm
+                elif (message := json.loads(content))["type"] == "bot-tts-text":
+                    words.append(message["data"]["text"])
+            await ws.send(rtvi("disconnect-bot"))
+            assert await site.end_reasons() == ["hang_up"]
+    assert [each["content"] for each in context.messages] == ["Your hours?", " ".join(words)]
+    assert len(audio) / 2 / 24_000 == pytest.approx(0.4, abs=0.02)
 
 
 async def test_calls_and_the_sites_trio_code_share_one_run_and_a_crash_ends_one_call(server):
