@@ -57,8 +57,8 @@ class Peer:
     async def run(self, offer: str) -> None:
         """Until `stop`. Don't cancel it: aiortc would leak what it had gathered so far."""
         self._connection = connection = RTCPeerConnection(self._configuration)
+        self._channel = connection.createDataChannel("pipeflow", negotiated=True, id=0)
         try:
-            self._channel = connection.createDataChannel("pipeflow", negotiated=True, id=0)
             self._channel.on("message", self._receive)
             self._channel.on("close", lambda: self._on_end("hang_up"))
             connection.on("connectionstatechange", self._check_state)
@@ -76,6 +76,7 @@ class Peer:
                     task.cancel()
             await self._say_why(reason)
         finally:
+            self._channel.remove_all_listeners()  # this is no hang-up
             await connection.close()
 
     def stop(self, reason: str) -> None:
