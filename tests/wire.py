@@ -83,10 +83,10 @@ async def _listening(server, start):
         raise failure
 
 
-def http_server(*answers):
+def http_server(*answers, otherwise=None):
     """Gives each POST the next answer: an `Answer`, or a function of what was `Received`.
 
-    The last one is repeated.
+    The last one is repeated. Other methods get `otherwise`, or 404.
     """
     server = Server()
 
@@ -96,7 +96,7 @@ def http_server(*answers):
         with suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
             while request := await _next_request(http, stream):
                 method, received = request
-                answer = Answer(status=404)
+                answer = otherwise or Answer(status=404)
                 if method == b"POST":
                     answer = answers[min(len(server.requests), len(answers) - 1)]
                     server.requests.append(received)

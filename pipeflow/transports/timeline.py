@@ -2,6 +2,7 @@
 
 Positions are seconds of audio. Audio is heard `latency` after it is due. A far end that echoes
 marks as it plays them corrects that figure, and nothing past a mark is heard until its echo.
+One that lets a mark go by without ever having echoed is followed by the clock alone.
 """
 
 import itertools
@@ -12,8 +13,9 @@ from typing import NamedTuple
 # Clocks add up floats; without this, a word could be due for ever and never quite reached.
 TOLERANCE = 1e-6
 MARK_EVERY = 0.6
-# An echo that is this late is taken to be lost.
-MARK_PATIENCE = 2.0
+# An echo that is this late is taken to be lost. A far end that has echoed before gets longer,
+# since it has more likely stalled.
+MARK_PATIENCE, STALL_PATIENCE = 2.0, 8.0
 
 
 class _Stretch(NamedTuple):
@@ -39,6 +41,7 @@ class Timeline:
         self._marks: deque[_Mark] = deque()
         self._numbers = itertools.count(1)
         self._marked = 0.0
+        self._echoes: bool | None = None  # whether the far end does, once that is known
 
     @property
     def plays_until(self) -> float:
@@ -50,7 +53,7 @@ class Timeline:
 
     def position(self, now: float) -> float:
         self._forget_lost_marks(now)
-        limit = self._marks[0].position if self._marks else self.written
+        limit = self._limit
         stretches, heard_by = self._stretches, now - self.latency
         while stretches and stretches[0].due <= heard_by and stretches[0].end <= limit:
             stretches.popleft()
@@ -61,8 +64,7 @@ class Timeline:
 
     def time_of(self, position: float | None) -> float:
         """When `position` will be heard, or when there is next something to learn about that."""
-        limit = self._marks[0].position if self._marks else self.written
-        if position is not None and position <= limit + TOLERANCE:
+        if position is not None and position <= self._limit + TOLERANCE:
             for start, end, due in self._stretches:
                 if position <= end:
                     return due + self.latency - (end - max(position, start))
@@ -88,8 +90,8 @@ class Timeline:
         return self._marks[-1].number
 
     def confirm(self, number: int, now: float) -> None:
-        """Marks from before a `clear` are no longer known, so their echoes mean nothing."""
-        marks = self._marks
+        """Marks from before a `clear` are no longer known, so their echoes confirm nothing."""
+        marks, self._echoes = self._marks, True
         if marks and marks[0].number <= number <= marks[-1].number:
             while (mark := marks.popleft()).number != number:
                 pass
@@ -101,9 +103,16 @@ class Timeline:
         self.written = self._marked = 0.0
         self.due_until = min(self.due_until, now - self.latency)
 
+    @property
+    def _limit(self) -> float:
+        """The most that can have been heard."""
+        awaits_echo = self._marks and self._echoes is not False
+        return self._marks[0].position if awaits_echo else self.written
+
     def _lost_at(self, mark: _Mark) -> float:
-        return mark.due + self.latency + MARK_PATIENCE
+        return mark.due + self.latency + (STALL_PATIENCE if self._echoes else MARK_PATIENCE)
 
     def _forget_lost_marks(self, now: float) -> None:
         while self._marks and self._lost_at(self._marks[0]) <= now + TOLERANCE:
             self._marks.popleft()
+            self._echoes = bool(self._echoes)

@@ -1,0 +1,155 @@
+"""Twilio's side of a call: its media stream on a `FakeLine`, and its REST API on a local port."""
+
+import base64
+import json
+import math
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from email.utils import format_datetime
+from urllib.parse import parse_qsl, urlsplit
+
+import trio
+from lines import FakeLine
+from wire import as_json, http_server
+
+from pipeflow.transports.base import CallInfo
+from pipeflow.transports.twilio import TwilioAccount, TwilioTransport
+
+ACCOUNT, TOKEN = "AC" + "a" * 32, "token-0123456789abcdef"
+CALL, STREAM = "CA" + "c" * 32, "MZ" + "5" * 32
+CALLER, OURS, DESK = "+15555550100", "+15555550199", "+15555550123"
+
+
+def start(parameters=None, **changes):
+    details = {
+        "streamSid": STREAM,
+        "callSid": CALL,
+        "accountSid": ACCOUNT,
+        "customParameters": parameters or {},
+        "mediaFormat": {"encoding": "audio/x-mulaw", "sampleRate": 8000, "channels": 1},
+    }
+    return {"event": "start", "start": details | changes, "streamSid": STREAM}
+
+
+class Carrier:
+    """Plays `behind` seconds late, and echoes a mark when it gets there or `clear` discards it.
+
+    Nothing plays during `stall`, a pair of times. `echoes(n)` says whether mark n comes back.
+    """
+
+    def __init__(self, nursery, behind=0.3, stall=None, echoes=lambda n: True):
+        self.line = FakeLine(lambda message: self._take(json.loads(message)))
+        self.transport = TwilioTransport(self.line, CallInfo("1", "phone"), None)
+        self.played = []  # (from, until), for each piece of audio
+        self._nursery, self._behind, self._echoes = nursery, behind, echoes
+        self._stall = stall or (math.inf, math.inf)
+        self._marks, self._count = {}, 0
+        self.send(start())
+
+    def send(self, message):
+        self.line.on_message(json.dumps(message))
+
+    def times_of(self, event):
+        return [round(at, 6) for at, each in self.line.sent if json.loads(each)["event"] == event]
+
+    @property
+    def seconds_played(self):
+        end = self.line.closed_at or math.inf
+        return sum(max(min(until, end) - since, 0) for since, until in self.played)
+
+    def _next_free(self):
+        at = max(self.played[-1][1] if self.played else 0, trio.current_time() + self._behind)
+        return self._stall[1] if self._stall[0] <= at + 1e-9 < self._stall[1] else at
+
+    def _take(self, message):
+        assert message.pop("streamSid") == STREAM
+        assert set(message) == {"event", message["event"]} - {"clear"}
+        if message["event"] == "media":
+            since = self._next_free()
+            seconds = len(base64.b64decode(message["media"]["payload"])) / 8000
+            self.played.append((since, since + seconds))
+        elif message["event"] == "mark":
+            self._count += 1
+            if self._echoes(self._count):
+                name = message["mark"]["name"]
+                self._marks[name] = trio.CancelScope(deadline=self._next_free())
+                self._nursery.start_soon(self._echo, name)
+        else:
+            now = trio.current_time()
+            self.played = [(since, min(until, now)) for since, until in self.played if since < now]
+            for wait in self._marks.values():
+                wait.cancel()
+
+    async def _echo(self, name):
+        with self._marks[name]:
+            await trio.sleep_forever()
+        self.send({"event": "mark", "mark": {"name": name}})
+
+
+class Rest:
+    """The Calls resource. Each call that is created goes through the next list of `courses`.
+
+    `faults` are used up by POSTs: None, or a function that is given the work and gives an answer.
+    """
+
+    def __init__(self, courses, faults):
+        self.created, self.updates, self.on_update = [], [], lambda sid, fields: None
+        self.calls, self._courses, self._faults = {}, iter(courses), iter(faults)
+
+    def answer(self, received):
+        login = base64.b64encode(f"{ACCOUNT}:{TOKEN}".encode()).decode()
+        if received.headers["authorization"] != f"Basic {login}":
+            return as_json({"code": 20003, "message": "Authenticate"}, 401)
+        url = urlsplit(received.target)
+        path = url.path.removeprefix(f"/2010-04-01/Accounts/{ACCOUNT}/Calls").removesuffix(".json")
+        if not received.body:
+            return self._fetch(path[1:]) if path else self._list(dict(parse_qsl(url.query)))
+        fields = dict(parse_qsl(received.body.decode()))
+
+        def work():
+            return self._update(path[1:], fields) if path else self._create(fields)
+
+        return fault(work) if (fault := next(self._faults, None)) else work()
+
+    def _create(self, fields):
+        self.created.append(fields)
+        sid = f"CA{len(self.created):032d}"
+        made = format_datetime(datetime.now(UTC))
+        call = {"sid": sid, "to": fields["To"], "from": fields["From"], "date_created": made}
+        self.calls[sid] = call | {"course": list(next(self._courses))}
+        return as_json(call | {"status": "queued"}, 201)
+
+    def _update(self, sid, fields):
+        self.updates.append((sid, fields))
+        self.on_update(sid, fields)
+        return as_json({"sid": sid})
+
+    def _fetch(self, sid):
+        course = self.calls[sid]["course"]
+        status, _, by = (course.pop(0) if course[1:] else course[0]).partition(" ")
+        if status.isdigit():
+            return as_json({}, int(status))
+        return as_json({"sid": sid, "status": status, "answered_by": by or None})
+
+    def _list(self, query):
+        between = (query["To"], query["From"])
+        calls = [each for each in self.calls.values() if (each["to"], each["from"]) == between]
+        return as_json({"calls": calls[::-1]})
+
+
+def lose_answer(work):
+    answer = work()
+    answer.then = "cut"
+    return answer
+
+
+def refuse(status, code=20429, message="No"):
+    return lambda work: as_json({"code": code, "message": message}, status)
+
+
+@asynccontextmanager
+async def rest_api(*courses, faults=()):
+    rest = Rest(courses, faults)
+    async with http_server(rest.answer, otherwise=rest.answer) as server:
+        rest.url, rest.account = server.url, TwilioAccount(ACCOUNT, TOKEN, base_url=server.url)
+        yield rest
