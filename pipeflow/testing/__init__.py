@@ -5,6 +5,7 @@ from pipeflow.testing.caller import Caller
 from pipeflow.testing.calls import Call, ToolUse, chat, simulate_call
 from pipeflow.testing.frames import FrameLog, FrameRun, Pause, run_frames
 from pipeflow.testing.matching import At, assert_frames
+from pipeflow.testing.phone import Phone
 from pipeflow.testing.services import ScriptedLLM, ScriptedStreamingTTS, ScriptedSTT, ScriptedTTS
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "FrameLog",
     "FrameRun",
     "Pause",
+    "Phone",
     "ScriptedLLM",
     "ScriptedSTT",
     "ScriptedStreamingTTS",

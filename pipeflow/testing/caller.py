@@ -7,6 +7,7 @@ import trio.testing
 
 from pipeflow.frames import (
     InputAudioRawFrame,
+    InputDTMFFrame,
     InputTextRawFrame,
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
@@ -20,6 +21,7 @@ from pipeflow.text.words import join_phrases
 NOTICED_AFTER = 0.1
 STOPPED_AFTER = 0.2
 LONGEST_REPLY = 3600.0
+SECONDS_PER_KEY = 0.3
 
 
 class Caller:
@@ -56,6 +58,14 @@ class Caller:
         self._output.end_reply()  # what the bot has said so far is no answer to this
         self._replies_known = len(self._output.replies)
         await self._input.push_frame(InputTextRawFrame(text))
+
+    async def press(self, keys: str) -> None:
+        """Press keys of a phone, one after another."""
+        for key in keys:
+            self._check_connected(f"press {key}")
+            await trio.sleep(SECONDS_PER_KEY)
+            self._replies_known = len(self._output.replies)
+            await self._input.push_frame(InputDTMFFrame(key))
 
     async def wait(self, seconds: float) -> None:
         await trio.sleep(seconds)

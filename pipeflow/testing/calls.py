@@ -22,6 +22,7 @@ from pipeflow.services.tts import TTSService
 from pipeflow.testing.caller import Caller, Script
 from pipeflow.testing.clock import on_virtual_clock
 from pipeflow.testing.frames import seconds_since
+from pipeflow.testing.phone import Phone
 from pipeflow.testing.services import snapshot
 from pipeflow.testing.transport import SimulatedInput, SimulatedOutput
 from pipeflow.transports.base import Transport
@@ -48,6 +49,7 @@ class Call:
     tool_calls: list[ToolUse] = field(factory=list)  # in the order they finished
     messages: list[Message] = field(factory=list)  # the context at the end
     errors: list[ErrorFrame] = field(factory=list)
+    transfers: list[str] = field(factory=list)  # each number that a transfer rang
     end_reason: str | None = None
     duration: float = 0.0
 
@@ -59,31 +61,38 @@ async def simulate_call(
     stt: BaseSTTService | None = None,
     llm: LLMService | None = None,
     tts: TTSService | None = None,
+    phone: Phone | None = None,
 ) -> Call:
     """Run a call on the virtual clock. The caller follows `script`, and then hangs up.
 
     `script` is an async function of a `Caller`, or lines to say, each followed by listening.
     Each service given stands in for the agent's own of that kind; `llm` gets its tools too.
+    With `phone`, the agent takes it for a phone call.
     """
     stand_ins = {BaseSTTService: stt, LLMService: llm, TTSService: tts}
-    return await on_virtual_clock(partial(_run, agent, script, stand_ins, types=False))
+    return await on_virtual_clock(partial(_run, agent, script, stand_ins, phone, types=False))
 
 
 async def chat(
-    agent: Agent, script: Script | Iterable[str], *, llm: LLMService | None = None
+    agent: Agent,
+    script: Script | Iterable[str],
+    *,
+    llm: LLMService | None = None,
+    phone: Phone | None = None,
 ) -> Call:
     """Like `simulate_call`, but typed, with no STT or TTS, and on the test's own clock.
 
     That is the way to talk to a real LLM.
     """
     stand_ins = {BaseSTTService: FrameProcessor(), LLMService: llm, TTSService: FrameProcessor()}
-    return await _run(agent, script, stand_ins, types=True)
+    return await _run(agent, script, stand_ins, phone, types=True)
 
 
 async def _run(
     agent: Agent,
     script: Script | Iterable[str],
     stand_ins: dict[Any, Any],
+    phone: Phone | None,
     *,
     types: bool,
 ) -> Call:
@@ -92,13 +101,16 @@ async def _run(
     call = Call()
     input, output = SimulatedInput(partial(_record, call)), SimulatedOutput()
     caller, began = Caller(input, output, types=types), trio.current_time()
+    transport = Transport(input, output)
+    if phone:
+        phone.connect(transport, call.transfers)
     agent_failure: list[Exception] = []
     script_failure: Exception | None = None
 
     async def answer() -> None:
         stand_in_for.set(_StandIns(stand_ins))
         try:
-            await agent(Transport(input, output))
+            await agent(transport)
             assert input.pipeline, "the agent returned without running transport.input()"
         except Exception as error:
             agent_failure.append(error)
@@ -119,10 +131,12 @@ async def _run(
     if failure := agent_failure[0] if agent_failure else script_failure:
         raise failure
     assert not nursery.cancel_scope.cancel_called, f"the agent hung for {PATIENCE:g} s"
+    if phone and len(call.transfers) > len(phone.transfers):
+        raise AssertionError(f"the Phone has no outcome for transfer {len(phone.transfers) + 1}")
     for processor in caller.pipeline.processors:
         if isinstance(processor, LLMContextAggregator):
             call.messages = snapshot(processor.context)
-    call.heard, call.end_reason = output.replies, caller.pipeline.end_reason
+    call.heard, call.end_reason = output.replies, transport.end_reason
     call.duration = seconds_since(began)
     return call
 
