@@ -30,8 +30,9 @@ def add_routes(app: "CallApp", account: TwilioAccount | None, fallback_number: s
             raise RefusalError(403, "Twilio's signature can't be checked: set TWILIO_AUTH_TOKEN")
         if not (signature := request.headers.get("x-twilio-signature")):
             raise RefusalError(403, "a phone call needs Twilio's signature")
+        whole = f"{url}?{request.query}" if request.query else url
         try:
-            is_signed = twilio.has_signed(signature, f"{url}?{request.query}".rstrip("?"), form)
+            is_signed = twilio.has_signed(signature, whole, form)
         except ValueError:
             raise RefusalError(400, "the request's host is malformed") from None
         if not is_signed:

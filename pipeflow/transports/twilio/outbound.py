@@ -26,8 +26,6 @@ POLL_EVERY = 1.0
 LONGEST_WAIT = 3600.0
 LOOK_UPS = 3
 LONGEST_URL = 4000
-# Has Twilio try the webhook again if a server is full or away. It is neither sent nor signed.
-_TRY_OTHER_SERVERS = "rc=2&rp=ct,5xx"
 _DETECTION = {"beep": "DetectMessageEnd", "quick": "Enable", None: None}
 
 
@@ -85,8 +83,9 @@ def _webhook(url: str, data: Mapping[str, Any] | None) -> str:
         raise ValueError("url must be the whole webhook, such as https://example.com/twilio")
     if not isinstance(data, Mapping | None):
         raise TypeError(f"data: {not_a('a dict', data)}")
-    query = "&".join(filter(None, [parts.query, data and f"{twiml.DATA}={twiml.pack({**data})}"]))
-    whole = parts._replace(query=query, fragment=parts.fragment or _TRY_OTHER_SERVERS).geturl()
+    packed = f"{twiml.DATA}={twiml.pack(dict(data))}" if data else ""
+    query = "&".join(filter(None, [parts.query, packed]))
+    whole = parts._replace(query=query).geturl()
     if len(whole) > LONGEST_URL:
         raise ValueError("data must be under about 2,800 bytes of JSON: send a key to it instead")
     return whole

@@ -87,7 +87,7 @@ class TwilioSwitchboard(Switchboard):
             return False
         self._transport.note_end("transferred")
         self._transport.line.close("transferred")
-        with trio.move_on_after(STOPS_WITHIN):
+        with trio.move_on_after(STOPS_WITHIN, shield=True):  # nothing may undo the transfer now
             if await self.progress(other) not in ("answered", "ringing"):
                 await self._rescue_caller()
         return True
