@@ -1,6 +1,7 @@
 from base64 import b64decode
 
 import pytest
+from stages import Speaker
 
 from pipeflow import (
     InputImageRawFrame,
@@ -17,7 +18,6 @@ from pipeflow import (
 from pipeflow.conversation.pictures import FORGOTTEN
 from pipeflow.frames.messages import image_message, text_of
 from pipeflow.testing import Pause, ScriptedLLM, ScriptedTTS, run_frames
-from stages import Speaker
 
 JPEG = b"\xff\xd8\xff"
 

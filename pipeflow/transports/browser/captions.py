@@ -79,7 +79,8 @@ class Captions(CallObserver):
         chain, output = self.pipeline.processors, self._screen.output()
         user = next((each for each in chain if isinstance(each, LLMUserAggregator)), None)
         self._has_user = user is not None
-        self._before_user = chain[: chain.index(user)] if user else chain
+        before_user = chain[: chain.index(user) if user else None]
+        self._before_user = [each for each in before_user if each is not output]
         if user:
             user.listeners += (self._from_caller,)
         else:
