@@ -40,8 +40,8 @@ logger.addFilter(name_the_call)
 class Calls:
     def __init__(self, agent: Agent, limits: Limits) -> None:
         self._agent, self._limits = agent, limits
-        self.load = Load()
         self.active: set[RemoteTransport] = set()
+        self.load = Load(self.active)
         self.is_draining = False
         # Each is given a transport: as its call begins, and once that has ended.
         self.on_start: list[Callable[[RemoteTransport], object]] = []
