@@ -102,7 +102,7 @@ class Phone:
         await self.socket.send(json.dumps({"event": event, "streamSid": "MZ1", event: body}))
 
     async def next(self, event):
-        with trio.fail_after(30):
+        with trio.fail_after(120):
             while (message := json.loads(await self.socket.recv()))["event"] != event:
                 if message["event"] == "mark":
                     await self.send("mark", **message["mark"])

@@ -88,6 +88,14 @@ def _add_serve(serve: argparse.ArgumentParser) -> None:
         default=None,
         help="let anyone who can connect call, with no token or signature",
     )
+    add("--fallback-number", metavar="NUMBER", help="where a phone call goes if the agent crashes")
+    add(
+        "--ice-server",
+        action="append",
+        dest="ice_servers",
+        metavar="URL",
+        help="a STUN server for WebRTC; may be repeated",
+    )
     add("--max-calls", type=_number(int, 1), metavar="N", help="the most calls for each worker")
     add(
         "--drain-seconds",

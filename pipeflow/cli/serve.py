@@ -69,6 +69,8 @@ def _load_app(options: argparse.Namespace) -> CallApp:
         public_url=options.public_url,
         origins=options.origins,
         unauthenticated=options.unauthenticated,
+        fallback_number=options.fallback_number,
+        ice_servers=options.ice_servers,
         limits=Limits(**limits) if limits else None,
     )
     if isinstance(agent, CallApp):

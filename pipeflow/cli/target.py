@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from pipeflow.extras import MissingExtraError
+
 
 class BrokenModuleError(ImportError):
     """The user's module raised the cause, whose traceback they will need."""
@@ -35,6 +37,8 @@ def _import(name: str) -> ModuleType:
         raise ValueError(f"rename {name}.py: Python has already loaded another module of that name")
     try:
         return importlib.import_module(name)
+    except MissingExtraError:
+        raise
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise ValueError(f"there is no module {name!r} in {Path.cwd()} or installed") from None

@@ -3,14 +3,17 @@ import resource
 import signal
 import socket
 import subprocess
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
 import trio
-from commands import COMMAND, calling, get, running, started
+from commands import COMMAND, calling, get, phoning, running, started
 from lines import until
 from websockets.exceptions import InvalidStatus
 
+from pipeflow.audio import mulaw
+from pipeflow.audio.convert import AudioConverter
 from pipeflow.cli import main
 from pipeflow.server import CallApp
 from pipeflow.server.http import Request
@@ -114,6 +117,13 @@ def run(tmp_path, monkeypatch, capsys):
         ("def agent(transport): pass", "bot_c.py", "must be defined with `async def`"),
         ("async def go(): pass", "bot_d:go", "must take one argument"),
         ("async def agent(t): pass", "bot_e --origin=example.com", "not a whole address"),
+        ("async def agent(t): pass", "bot_g --fallback-number=home", "fallback_number"),
+        ("async def agent(t): pass", "bot_h --ice-server=http://localhost", "stun:"),
+        (
+            "from pipeflow.extras import needs_extra\nwith needs_extra('local'): import absent",
+            "bot_i",
+            'pip install ".[local]"',
+        ),
         ("async def agent(t): pass", "signal.py", "rename signal.py"),
         (
             "from pipeflow.server import CallApp; agent = CallApp(print)",
@@ -161,3 +171,13 @@ def test_a_token_carries_an_identity_and_needs_the_secret(run, monkeypatch):
     monkeypatch.setenv("PIPEFLOW_SECRET", SECRET)
     token = subprocess.check_output([*COMMAND, "token", "ada"], text=True).strip()
     assert grant(token).identity == "ada"
+
+
+async def test_with_no_argument_the_demo_answers_a_phone_and_prints_no_words(jfk):
+    audio = mulaw.encode(AudioConverter(8000).convert(jfk.read_bytes()[100:70_500], 16_000, 1))
+    async with running("--unauthenticated") as server, phoning(server.url) as phone:
+        await phone.send("media", payload=b64encode(audio + b"\xff" * 8000).decode())
+        await phone.next("media")
+        await phone.hang_up()
+        assert len(server.output.splitlines()) == 1
+        assert "ERROR" not in server.log

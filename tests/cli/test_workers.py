@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import trio
-from commands import calling, get, is_running, metrics, running, started, until_metric
+from commands import AGENTS, calling, get, is_running, metrics, running, started, until_metric
 from lines import until
 from websockets.exceptions import InvalidStatus
+
+from pipeflow.cli.supervisor import Supervisor
 
 OPEN = "keypad", "--workers=2", "--unauthenticated"
 
@@ -111,3 +113,16 @@ async def test_a_mistake_is_reported_once():
         assert await server.status() == 1
         [line] = server.log.splitlines()
         assert "there is no module 'absent'" in line
+
+
+async def test_a_worker_that_stays_stuck_is_killed(nursery, monkeypatch, caplog, capsys):
+    monkeypatch.setattr("pipeflow.cli.supervisor.MOST_SILENCES", 3)
+    monkeypatch.chdir(AGENTS)
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        nursery.start_soon(Supervisor(sock, 1, ["serve", *OPEN]).run)
+        await until(lambda: "Open" in capsys.readouterr().out, 60)
+        async with calling(f"http://127.0.0.1:{sock.getsockname()[1]}") as phone:
+            os.kill(phone.pid, signal.SIGSTOP)
+            await until(lambda: not is_running(phone.pid))
+    assert f"Worker {phone.pid} is stuck" in caplog.text
