@@ -35,9 +35,14 @@ CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
 expect.set_options(timeout=30_000)
 
-# Notes what the page asks of the microphone, what it says aloud, and the loudest sound it plays.
+# Notes the page's microphone, its flushes, what it says aloud and the loudest sound it plays.
 SPIES = """
-window.spied = { spoken: [], peak: 0 };
+window.spied = { spoken: [], peak: 0, clears: 0 };
+const post = MessagePort.prototype.postMessage;
+MessagePort.prototype.postMessage = function (message, ...rest) {
+  spied.clears += message === "clear";
+  post.call(this, message, ...rest);
+};
 speechSynthesis.speak = (utterance) => spied.spoken.push(utterance.text);
 const getUserMedia = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
 navigator.mediaDevices.getUserMedia = async (wanted) => {
@@ -159,6 +164,7 @@ def test_barging_in_strikes_out_the_words_that_the_context_lacks(serve, visit):
     assert page.locator(".words").all_text_contents() == ["Count.", heard, "Stop.", "Of course."]
     expect(page.locator(".delay")).to_contain_text(["End of turn", "LLM"])
     assert page.evaluate("spied.peak") == pytest.approx(0.25, abs=0.01)
+    assert page.evaluate("spied.clears") == 1
     assert page.evaluate("spied.track.getSettings().echoCancellation")
 
     press(page, "Microphone")

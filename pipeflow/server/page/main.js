@@ -118,6 +118,7 @@ class Call {
         this.#showActivity();
         return announce("ready");
       case "user-transcription":
+        element("text").placeholder = "Type a message";
         return transcript.addCallerText(data.text, data.final);
       case "heard":
         return transcript.addHeard(data);
@@ -207,6 +208,5 @@ element("composer").onsubmit = async (event) => {
   const content = input.value.trim();
   if (!content) return;
   input.value = "";
-  input.placeholder = "Type a message";
   if (!(await currentCall().send(RTVI, "send-text", { content }))) input.value ||= content;
 };

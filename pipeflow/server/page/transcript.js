@@ -1,6 +1,7 @@
 // The conversation on the screen. Words only ever become text nodes.
 
 const MOST_ENTRIES = 500;
+const LEAST_DELAY = 0.005;
 const COLOURS = 6;
 const NAMES = { caller: "You", agent: "Agent" };
 const STAGE_NAMES = [
@@ -89,7 +90,7 @@ export class Transcript {
     this.beginReply();
     const bar = Object.assign(make("div", "bar"), { ariaHidden: "true" });
     const legend = make("ul", "legend");
-    for (const [stage, seconds] of parts.filter(([, seconds]) => seconds >= 0.0005)) {
+    for (const [stage, seconds] of parts.filter(([, seconds]) => seconds >= LEAST_DELAY)) {
       if (!this.#stages.includes(stage)) this.#stages.push(stage);
       const colour = `colour-${this.#stages.indexOf(stage) % COLOURS}`;
       const name = STAGE_NAMES.find(([pattern]) => pattern.test(stage))?.[1] ?? stage;
@@ -111,6 +112,7 @@ export class Transcript {
 
   #add(who, content) {
     if (this.#log.children.length >= MOST_ENTRIES) this.#log.firstElementChild.remove();
-    return this.#log.appendChild(make("div", `entry ${who}`, make("p", "who", NAMES[who]), content));
+    const entry = make("div", `entry ${who}`, make("p", "who", NAMES[who]), content);
+    return this.#log.appendChild(entry);
   }
 }
