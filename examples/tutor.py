@@ -31,7 +31,7 @@ WIDTH, HEIGHT, GAP, MOST_PARTS = 480, 96, 4, 24
 SHADED, UNSHADED = (15, 118, 110), (217, 222, 220)
 
 
-async def draw_fraction(numerator: int, denominator: int, ctx: ToolContext) -> str:
+async def draw_fraction(numerator: int, denominator: int, ctx: ToolContext[object]) -> str:
     """Show the student a bar of equal parts, with some of them shaded.
 
     Args:
