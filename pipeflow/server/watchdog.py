@@ -2,12 +2,13 @@
 
 While `Load` takes its samples on time, the thread only reads a clock. When one is overdue, it
 looks at the loop's stack. Lateness alone proves nothing: a busy loop shows another task at each
-look, and a slow machine delays the looks as well. So a task is blamed only if several looks in a
-row find it, or if one look had to wait for the GIL while the loop's thread was computing.
+look, and a slow machine keeps the loop waiting for a core. So a task is charged only for the time
+that it spends asleep or computing between looks that find it, or that it kept the GIL from a look.
 """
 
 import gc
 import inspect
+import os
 import sys
 import sysconfig
 import threading
@@ -24,8 +25,7 @@ from pipeflow.runtime.errors import logger
 from pipeflow.server.calls import call_id
 from pipeflow.server.load import SAMPLE_EVERY, Load
 
-LOOKS, LOOK_EVERY = 5, 0.05
-LONGEST_STEP = (LOOKS - 1) * LOOK_EVERY
+LONGEST_STEP, LOOK_EVERY = 0.2, 0.05
 LIBRARIES = (
     "<frozen ",
     f"{Path(__file__).parents[1]}/",
@@ -50,7 +50,7 @@ class Watchdog:
 
     async def run(self) -> None:
         done = threading.Event()
-        loop = threading.get_ident(), trio.lowlevel.current_root_task()
+        loop = threading.current_thread(), trio.lowlevel.current_root_task()
         thread = threading.Thread(
             None, self._watch, "pipeflow watchdog", (*loop, done), daemon=True
         )
@@ -61,24 +61,26 @@ class Watchdog:
             done.set()
             thread.join()
 
-    def _watch(self, loop_thread: int, root: trio.lowlevel.Task, done: threading.Event) -> None:
-        step, looks = None, 0
+    def _watch(
+        self, loop: threading.Thread, root: trio.lowlevel.Task, done: threading.Event
+    ) -> None:
+        step, blocked, used = None, 0.0, 0.0
         while True:
             began, collections = time.monotonic(), _full_collections()
-            if done.wait(LOOK_EVERY if looks else SAMPLE_EVERY):
+            if done.wait(pause := LOOK_EVERY if step else SAMPLE_EVERY):
                 return
             now, sampled_at = time.monotonic(), self._load.sampled_at
-            stack = _task_stack(loop_thread) if now > sampled_at + SAMPLE_EVERY else []
-            if not stack:
-                step, looks = None, 0
+            stack = _task_stack(loop) if now > sampled_at + SAMPLE_EVERY else []
+            previous, step = step, (sampled_at, stack[-1][0]) if stack else None
+            if step is None or (step == previous and blocked >= LONGEST_STEP):
                 continue
-            previous, step = step, (sampled_at, stack[-1][0])
-            looks = looks + 1 if step == previous else 1
-            was_kept_waiting = now - began > SAMPLE_EVERY + LONGEST_STEP
-            if looks == LOOKS:
-                self._warn(_culprit(stack, root))
-            elif looks < LOOKS and was_kept_waiting and collections == _full_collections():
+            if now - began > pause + LONGEST_STEP and collections == _full_collections():
                 self._held_the_gil = _culprit(stack, root)
+            used_before, (wants_a_core, used) = used, _scheduling_of(loop)
+            own_time = used - used_before if wants_a_core else pause
+            blocked = blocked + own_time if step == previous else 0.0
+            if blocked >= LONGEST_STEP:
+                self._warn(_culprit(stack, root))
 
     def _sampled(self, lag: float, cpu_seconds: float) -> None:
         if (culprit := self._held_the_gil) and cpu_seconds > max(LONGEST_STEP, lag / 4):
@@ -104,9 +106,19 @@ def _full_collections() -> int:
     return count
 
 
-def _task_stack(thread: int) -> Stack:
+def _scheduling_of(thread: threading.Thread) -> tuple[bool, float]:
+    """Whether it is running or waiting to, and its CPU seconds. Only Linux tells."""
+    try:
+        fields = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes().rpartition(b")")[2]
+    except OSError:
+        return False, 0.0
+    state, *_, user, system = fields.split()[:13]
+    return state == b"R", (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def _task_stack(thread: threading.Thread) -> Stack:
     """Empty if the thread is between tasks."""
-    innermost = sys._current_frames().get(thread)
+    innermost = sys._current_frames().get(thread.ident or 0)
     stack = list(traceback.walk_stack(innermost)) if innermost else []
     while stack and not _is_async(stack[-1][0]):
         stack.pop()

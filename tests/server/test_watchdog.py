@@ -113,3 +113,32 @@ def test_a_handler_is_not_blamed_when_the_whole_process_was_held_up():
         time.sleep(0.7)
         process.send_signal(signal.SIGCONT)
         assert (process.stdout.read(), process.wait()) == (b"", 0)
+
+
+STARVED = """
+import os, threading, time, trio
+from hashlib import pbkdf2_hmac
+from pipeflow.server.load import Load
+from pipeflow.server.watchdog import Watchdog
+
+async def main():
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon((load := Load()).measure)
+        nursery.start_soon(Watchdog(load, lambda: print("blamed")).run)
+        await trio.sleep(0.01)
+        # Only this thread loses its core, to one that computes without the GIL.
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        threading.Thread(target=pbkdf2_hmac, args=("sha1", b"", b"", 10**9), daemon=True).start()
+        os.nice(15)
+        until = time.monotonic() + 0.8
+        while time.monotonic() < until:
+            pbkdf2_hmac("sha1", b"", b"", 5000)
+        await trio.sleep(0.15)
+        os._exit(0)
+
+trio.run(main)
+"""
+
+
+def test_a_handler_is_not_blamed_for_waiting_for_a_core():
+    assert subprocess.check_output([sys.executable, "-u", "-c", STARVED]) == b""
