@@ -128,7 +128,7 @@ class CallerMemory(FrameProcessor):
     async def _recall(self, context: LLMContext, user_messages: int = 1) -> None:
         if self._caller is not None and not self._is_forgotten:
             said = (text_of(each) for each in reversed(context.messages) if each["role"] == "user")
-            query = " ".join(islice(said, user_messages))
+            query = " ".join(islice(filter(None, said), user_messages))
             try:
                 with trio.move_on_after(self._recall_timeout) as limit:
                     turns = await self.store.recall(self._caller, query, except_call=self._call)
