@@ -208,6 +208,15 @@ async def test_a_caller_with_another_certificate_than_it_offered_is_dropped():
     assert server.ended == ["lost"]
 
 
+async def test_a_caller_who_stalls_before_encryption_is_set_up_is_dropped():
+    async with served(limits=Limits(handshake_seconds=1)) as server, open_peer() as peer:
+        peer.lose_packets(lambda data: True)  # ICE's own checks still pass
+        answer = (await post(server, "offer", peer.offer)).json()
+        await run_asyncio(peer.connection.setRemoteDescription, RTCSessionDescription(**answer))
+        await until(lambda: server.ended)
+    assert server.ended == ["no_handshake"]
+
+
 async def test_offers_that_never_connect_count_towards_the_limit_until_the_handshake_limit():
     statuses = []
 
@@ -221,6 +230,26 @@ async def test_offers_that_never_connect_count_towards_the_limit_until_the_hands
                 nursery.start_soon(offer)
         await until(lambda: server.ended)
     assert (sorted(statuses), server.ended) == ([200, 503, 503, 503], ["no_handshake"])
+
+
+async def test_new_calls_are_turned_away_while_audio_is_being_sent_late():
+    release = threading.Event()
+
+    async def hold_up_aiortc():
+        release.wait(20)
+
+    async def start_until(status):
+        with trio.fail_after(15):
+            while (response := await post(server, "start")).status_code != status:
+                await trio.sleep(0.05)
+        return response.text
+
+    async with served() as server, open_peer(server), trio.open_nursery() as nursery:
+        nursery.start_soon(run_asyncio, hold_up_aiortc)
+        while "another WebRTC call" not in await start_until(503):
+            pass
+        release.set()
+        await start_until(200)
 
 
 async def test_cancelling_the_server_tells_the_caller_and_frees_everything():
@@ -242,6 +271,9 @@ async def test_cancelling_the_server_tells_the_caller_and_frees_everything():
         (r"(?s)m=application.*", "", "a data channel"),
         (r"(?s)(m=audio.*?)(?=m=application)", r"\1\1", "no more"),
         (r"opus/48000", "speex/48000", "Opus"),
+        (r"m=audio \d+", "m=audio 0", "audio lacks a port"),
+        (r"a=sctp-port:.*\n", "", "application lacks a port"),
+        (r"a=fingerprint:.*\n", "", "a fingerprint"),
         (r"a=ice-pwd:.*\n", "", "can't be answered"),
     ],
 )

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 IceServers = Iterable[str | Mapping[str, Any]]
 
+# Seconds. With every call's audio this late, aiortc has more than it can do.
+MOST_LATENESS = 0.25
+
 
 def add_routes(app: "CallApp", ice_servers: IceServers) -> None:
     routes = _Routes(app, ice_servers)
@@ -29,6 +32,7 @@ def add_routes(app: "CallApp", ice_servers: IceServers) -> None:
 class _Routes:
     def __init__(self, app: "CallApp", ice_servers: IceServers) -> None:
         self._app = app
+        self._lines: set[WebRTCLine] = set()
         self._ice_servers: list[dict[str, Any]] = []
         if ice_servers:
             from pipeflow.transports.webrtc import checked_ice_servers
@@ -58,12 +62,19 @@ class _Routes:
 
     async def _admit(self, request: Request) -> Grant:
         grant = self._app.access.grant(request)
-        self._app.calls.check_room()
+        self._check_room()
         try:  # in a thread, since the first import would hold up the calls under way
             await trio.to_thread.run_sync(import_module, "pipeflow.transports.webrtc")
         except MissingExtraError as error:
             raise RefusalError(501, str(error)) from None
         return grant
+
+    def _check_room(self) -> None:
+        """The app's measure of load covers trio's thread only."""
+        self._app.calls.check_room()
+        lateness = (line.voice.lateness for line in self._lines if not line.closed.is_set())
+        if min(filter(None, lateness), default=0) > MOST_LATENESS:
+            raise RefusalError(503, "this server is too busy for another WebRTC call")
 
     async def _host(
         self, offer: str, grant: Grant, task_status: "trio.TaskStatus[WebRTCLine]"
@@ -76,11 +87,15 @@ class _Routes:
             return WebRTCTransport(line, call, app.vad(), apology=app.apology)
 
         app = self._app
-        app.calls.check_room()  # again, now that nothing waits until the call is counted
+        self._check_room()  # again, now that nothing waits until the call is counted
         line = WebRTCLine(self._ice_servers, app.limits.message_bytes)
         async with trio.open_nursery() as nursery:
             task_status.started(line)
-            await app.calls.host(line, answer)
+            self._lines.add(line)
+            try:
+                await app.calls.host(line, answer)
+            finally:
+                self._lines.remove(line)
 
 
 def _sdp_of(request: Request) -> str:

@@ -30,6 +30,9 @@ def checked_offer(sdp: str) -> str:
     if "audio/opus" not in codecs:
         raise OfferError("the offer's audio must allow Opus")
     for media in offer.media:
+        has_ports = media.port and (media.kind == "audio" or media.sctp_port or media.sctpmap)
+        if not (has_ports and media.dtls and media.dtls.fingerprints):
+            raise OfferError(f"the offer's {media.kind} lacks a port, a fingerprint or a role")
         public = [each for each in media.ice_candidates if _is_public(each.ip)]
         media.ice_candidates, media.ice_candidates_complete = public[:MOST_CANDIDATES], False
     return str(offer)

@@ -34,6 +34,7 @@ class Voice(MediaStreamTrack):
         self._unsent, self._lock = bytearray(), threading.Lock()
         self._samples_sent = 0
         self._due: float | None = None
+        self._clock: Callable[[], float]
         self._opus = opus = av.CodecContext.create("libopus", "w")
         opus.format, opus.layout, opus.sample_rate = "s16", "mono", OUTPUT_RATE
         opus.bit_rate, opus.time_base = 40_000, Fraction(1, OUTPUT_RATE)
@@ -53,8 +54,14 @@ class Voice(MediaStreamTrack):
         with self._lock:
             self._unsent.clear()
 
-    async def recv(self) -> av.Packet:
-        now = asyncio.get_running_loop().time()
+    @property
+    def lateness(self) -> float | None:
+        """Seconds by which the next packet is overdue, once there has been a first."""
+        return None if self._due is None else self._clock() - self._due
+
+    async def recv(self) -> "av.Packet[av.AudioStream]":
+        self._clock = asyncio.get_running_loop().time
+        now = self._clock()
         self._due = now if self._due is None else self._due + PACKET_SECONDS
         await asyncio.sleep(self._due - now)
         with self._lock:
