@@ -33,7 +33,7 @@ from pipeflow import (
 from pipeflow.bridge import run_asyncio
 from pipeflow.server import CallApp, Limits
 from pipeflow.testing import ScriptedLLM
-from pipeflow.transports.webrtc import checked_offer
+from pipeflow.transports.webrtc import WebRTCTransport, checked_offer
 from pipeflow.transports.webrtc import peer as server_peer
 
 ADDRESSES = get_host_addresses(use_ipv4=True, use_ipv6=False)
@@ -113,7 +113,8 @@ async def test_lost_packets_leave_silence_so_that_the_callers_timing_holds():
     assert sounding() == pytest.approx(1.5, abs=0.1)
 
 
-async def test_an_interruption_drops_unsent_audio_and_the_context_has_what_was_heard():
+async def test_an_interruption_drops_unsent_audio_and_the_context_has_what_was_heard(monkeypatch):
+    monkeypatch.setattr(WebRTCTransport, "lead", 2.0)  # so that there are many words to drop
     llm = ScriptedLLM(["word " * 40, "Fine."], delay=0.2)
     async with served(make_agent(llm, tts=ToneTTS())) as server, open_peer(server) as peer:
         await peer.send("send-text", {"content": "Go on."}, "rtvi-ai")
