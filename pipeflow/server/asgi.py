@@ -33,7 +33,7 @@ Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 
 # ASGI has no pings, so a caller that sends nothing for this many seconds is taken to be gone.
-# A carrier sends audio all the time, while a page may only be typed into.
+# A carrier sends audio all the time, while a hidden page's heartbeat may be slowed.
 PHONE_SILENCE, BROWSER_SILENCE = 30.0, 600.0
 # Seconds that the server may take over one message before its caller counts as not reading.
 SLOWEST_SEND = 30.0
@@ -173,9 +173,7 @@ class _Client:
     async def send_response(self, response: Response) -> None:
         is_socket = self.scope["type"] == "websocket"
         kind = "websocket.http.response" if is_socket else "http.response"
-        headers = [
-            (name.lower().encode(), value.encode()) for name, value in response.all_headers()
-        ]
+        headers = response.all_headers()
         with suppress(OSError):  # ASGI's word for a client that has gone
             if is_socket and kind not in (self.scope.get("extensions") or ()):
                 return await self.send({"type": "websocket.close"})  # always a 403

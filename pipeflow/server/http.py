@@ -44,14 +44,16 @@ class Response:
     def content(self) -> bytes:
         return self.body.encode() if isinstance(self.body, str) else self.body
 
-    def all_headers(self) -> list[tuple[str, str]]:
+    def all_headers(self) -> list[tuple[bytes, bytes]]:
+        """In Latin-1, as a request's are read, so that any of those can be sent back."""
         usual = {
             "content-type": self.content_type,
             "content-length": str(len(self.content)),
             "cache-control": "no-store",
             "x-content-type-options": "nosniff",
         }
-        return list((usual | self.headers).items())
+        headers = (usual | self.headers).items()
+        return [(name.lower().encode(), value.encode("latin-1")) for name, value in headers]
 
 
 class RefusalError(Exception):

@@ -57,6 +57,12 @@ class Server:
                 self.stop()
 
     async def _handle(self, stream: trio.SocketStream) -> None:
+        try:
+            await self._answer(stream)
+        except Exception:  # it would otherwise stop the listener, and every call
+            logger.exception("A request could not be answered")
+
+    async def _answer(self, stream: trio.SocketStream) -> None:
         http = h11.Connection(h11.SERVER)
         try:
             request, raw = await self._read_request(http, stream)
@@ -71,7 +77,7 @@ class Server:
             response = error.response
         except (trio.BrokenResourceError, OSError):
             return
-        headers = [*response.all_headers(), ("connection", "close")]
+        headers = [*response.all_headers(), (b"connection", b"close")]
         phrase = HTTPStatus(response.status).phrase
         with (
             suppress(trio.BrokenResourceError, h11.LocalProtocolError),

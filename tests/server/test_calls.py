@@ -19,6 +19,7 @@ from pipeflow import (
 )
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.server import CallApp, Limits, calls, make_token, sockets
+from pipeflow.server.http import Response
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.remote import RemoteTransport
 
@@ -315,3 +316,22 @@ async def test_a_bad_request_gets_a_plain_refusal(request_, status):
             assert (await stream.receive_some()).startswith(b"HTTP/1.1 %d " % status)
         async with httpx.AsyncClient(trust_env=False) as client:
             assert (await client.head(server.url + "/nowhere")).status_code == 404
+
+
+async def test_no_header_in_a_response_can_stop_the_server(caplog):
+    async def unsendable(request):
+        return Response(headers={"x-name": "\N{SNOWMAN}"})
+
+    async def ask(request):
+        async with await trio.open_tcp_stream("127.0.0.1", server.port) as stream:
+            await stream.send_all(request + b"\r\n\r\n")
+            return await stream.receive_some()
+
+    app = Service().app
+    app.routes["GET", "/odd"] = unsendable
+    async with serving(app) as server, dial(server) as line:
+        answer = await ask(b"OPTIONS /start HTTP/1.1\r\nHost: caf\xe9\r\nOrigin: http://caf\xe9")
+        assert b"access-control-allow-origin: http://caf\xe9\r\n" in answer
+        assert await ask(b"GET /odd HTTP/1.1\r\nHost: x") == b""
+        assert await echoes(line)
+    assert "could not be answered" in caplog.text
