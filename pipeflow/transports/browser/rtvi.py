@@ -15,13 +15,17 @@ from pipeflow.frames import (
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.browser import codec
 from pipeflow.transports.browser.captions import Captions
-from pipeflow.transports.line import Line, Message
+from pipeflow.transports.line import Allowance, Line, Message
 from pipeflow.transports.remote import RemoteTransport
 
 RTVI, VERSION = "rtvi-ai", "2.1.0"
 # The client plays at this rate, whatever a frame says.
 SAMPLE_RATE = 24000
 LONGEST_TEXT, MOST_KEYS = 10_000, 64
+# Parsing millions of JSON values would hold up every other call.
+MOST_VALUES = 100_000
+# A client may change its microphone, but each new sample rate costs a filter to be designed.
+RATE_CHANGES = (0.2, 5)
 
 
 class RTVITransport(RemoteTransport):
@@ -33,6 +37,7 @@ class RTVITransport(RemoteTransport):
     def __init__(self, line: Line, call: CallInfo, vad: VAD | None, *, apology: str) -> None:
         super().__init__(line, call, vad, sample_rate=SAMPLE_RATE, chunk=self.chunk, lead=self.lead)
         self._apology = apology
+        self._caller_rate, self._rate_changes = 0, Allowance(*RATE_CHANGES)
         self.output().observers += (Captions(self),)
 
     def read(self, message: Message) -> None:
@@ -44,9 +49,14 @@ class RTVITransport(RemoteTransport):
         elif content:
             if content.channels != 1:
                 raise ValueError("audio must be mono")
+            if content.sample_rate != self._caller_rate and not self._rate_changes.spend(1):
+                return self.line.close("too_fast")
+            self._caller_rate = content.sample_rate
             self.hear(content.pcm, content.sample_rate)
 
     def read_json(self, text: str) -> None:
+        if sum(map(text.count, ",[{")) > MOST_VALUES:
+            return self.refuse(f"A message may have {MOST_VALUES:,} commas and opening brackets.")
         message = json.loads(text, parse_constant=_refuse)
         self.act_on(message.get("label"), message["type"], message.get("data"), message.get("id"))
 

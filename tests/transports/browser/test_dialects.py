@@ -190,6 +190,28 @@ async def test_a_malformed_message_costs_only_its_call(message, autojump_clock):
     assert good.got("heard") == ["Yes."]
 
 
+async def test_the_sample_rate_may_change_but_not_all_the_time(autojump_clock):
+    async with browsing(plain_agent()) as page:
+        for rate in [16000, 48000] * 10:
+            for _ in range(10):
+                page.line.on_message(codec.encode(codec.Audio(bytes(640), rate)))
+            await trio.sleep(10)
+        assert page.line.reason is None
+        for rate in range(44101, 44111):
+            page.line.on_message(codec.encode(codec.Audio(bytes(2), rate)))
+        assert page.line.reason == "too_fast"
+
+
+async def test_json_of_very_many_values_is_turned_down(autojump_clock):
+    async with browsing(plain_agent(probe := Probe())) as page:
+        for count in 60_000, 40_000:
+            page.send("message", [[]] * count, label="pipeflow")
+        await trio.sleep(1)
+    taken = [each.message for each in probe.seen if isinstance(each, InputTransportMessageFrame)]
+    assert list(map(len, taken)) == [40_000]
+    assert [each["fatal"] for each in page.got("error")] == [False]
+
+
 async def test_typed_text_is_bounded_and_valid_unicode(autojump_clock):
     llm = ScriptedLLM(["Yes."])
     async with browsing(make_agent(llm)) as page:
