@@ -29,6 +29,7 @@ from pipeflow import (
 from pipeflow.server import Limits
 from pipeflow.services.tts import TTSService, WordTiming
 from pipeflow.testing import ScriptedLLM, ScriptedSTT
+from pipeflow.transports.browser import PageTransport
 from pipeflow.transports.line import CLOSE_CODES
 
 CHROMIUM = shutil.which("chromium")
@@ -277,3 +278,22 @@ def test_an_ending_says_why_and_the_caller_can_call_again(serve, visit):
     script = "async (all) => all.map((await import('./page/notices.js')).describeEnd)"
     notices = page.evaluate(script, list(CLOSE_CODES))
     assert len({each for each in notices if ":" not in each}) == len(CLOSE_CODES)
+
+
+def test_an_idle_page_keeps_its_call_alive_with_a_heartbeat(serve, visit, monkeypatch):
+    kinds, act_on = Queue(), PageTransport.act_on
+
+    def note_kind(transport, label, kind, data, id):
+        act_on(transport, label, kind, data, id)
+        kinds.put(kind)
+
+    monkeypatch.setattr(PageTransport, "act_on", note_kind)
+    page = visit(serve(make_agent(ScriptedLLM(["One.", "Two."]))).link())
+    page.clock.install()
+    type_in(page, "Hello.")
+    expect(page.locator(".agent .words")).to_have_text("One.")
+    page.clock.fast_forward(60_000)
+    while kinds.get(timeout=30) != "heartbeat":
+        pass
+    type_in(page, "Still there?")
+    expect(page.locator(".agent .words")).to_have_text(["One.", "Two."])

@@ -15,6 +15,8 @@ import { post } from "./request.js";
 
 // With this many bytes unsent, the network has stalled, and more audio would only arrive late.
 const MOST_UNSENT = 4 << 20;
+// An ASGI server has no pings, and would take a page that is only typed into for lost.
+const HEARTBEAT_MS = 20000;
 
 export async function connect({ token, onMessage, onClose }) {
   let socket;
@@ -24,7 +26,9 @@ export async function connect({ token, onMessage, onClose }) {
   const microphone = new Microphone((pcm, rate) => {
     if (socket.bufferedAmount < MOST_UNSENT) sendFrame(encodeAudio(pcm, rate));
   });
+  const heartbeat = setInterval(send, HEARTBEAT_MS, { label: "pipeflow", type: "heartbeat" });
   const release = () => {
+    clearInterval(heartbeat);
     speaker.close();
     microphone.close();
   };

@@ -1,7 +1,7 @@
 """What the server's own page adds to RTVI, under a label that Pipecat's client ignores.
 
 to the page    clear, mark, heard, reply-end, delay, picture, message
-from the page  mark, picture, message
+from the page  mark, picture, message, heartbeat
 """
 
 from base64 import b64decode
