@@ -29,4 +29,5 @@ def log_with_call_ids(level: str) -> None:
     handler.setFormatter(CallFormatter())
     logging.basicConfig(level=level.upper(), handlers=[handler])
     logging.captureWarnings(True)
-    logging.getLogger("httpx").setLevel(logging.WARNING)  # else, every request's whole address
+    for name in "httpx", "aioice":  # else, every request's URL and every WebRTC caller's address
+        logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,6 +1,8 @@
 import io
 import logging
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -40,3 +42,13 @@ def test_a_callers_text_cannot_start_a_line_in_a_message_or_a_traceback(log, tri
     assert re.match(HEAD + r"They said hi\\", message)
     assert FORGERY in traceback[-1]
     assert all(re.match(HEAD + r"\| ", line) and line.isprintable() for line in traceback)
+
+
+@pytest.mark.parametrize("library", ["httpx", "aioice.ice"])
+def test_libraries_that_log_addresses_give_only_their_warnings(library):
+    program = (
+        "import logging, pipeflow.cli.logs as logs; logs.log_with_call_ids('info'); "
+        f"log = logging.getLogger({library!r}); log.info('address'); log.warning('trouble')"
+    )
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert [line.split()[-1] for line in ran.stderr.splitlines()] == ["trouble"]
