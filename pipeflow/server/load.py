@@ -12,7 +12,7 @@ MEMORY = 2.0
 # On a core that others use too, lag shows overload before our own share does.
 MOST_LAG = 0.05
 # Calls cost more as they begin than afterwards, so a burst is projected no further than this.
-MOST_GROWTH = 1.5
+MOST_GROWTH = 3.0
 
 
 class Load:

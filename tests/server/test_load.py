@@ -21,7 +21,7 @@ async def machine(autojump_clock, nursery, monkeypatch):
     return load, calls
 
 
-@pytest.mark.parametrize("each_second", [1, 10])
+@pytest.mark.parametrize("each_second", [1, 10, 40])
 async def test_calls_stop_being_taken_at_the_limit_though_the_average_lags(
     machine, each_second, autojump_clock
 ):
