@@ -19,6 +19,7 @@ from pipeflow.conversation.text_processors import LLMTextProcessor, StatelessTex
 from pipeflow.conversation.tools.context import ToolContext
 from pipeflow.conversation.transcript import TurnAwareTranscriptProcessor
 from pipeflow.conversation.trimming import ContextTrimmer
+from pipeflow.conversation.turn_params import TurnDetector
 from pipeflow.conversation.user import LLMUserAggregator, LLMUserAggregatorParams
 from pipeflow.conversation.vision import VisionImageFrameAggregator
 from pipeflow.frames import *  # noqa: F403
@@ -68,6 +69,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "TurnAwareTranscriptProcessor",
+    "TurnDetector",
     "UserResponseAggregator",
     "VisionImageFrameAggregator",
     "WorkerRunner",

@@ -10,6 +10,7 @@ from pipeflow import (
     InputAudioRawFrame,
     LLMContext,
     LLMContextAggregatorPair,
+    LLMUserAggregatorParams,
     TextFrame,
     TTSSpeakFrame,
     open_pipeline,
@@ -96,10 +97,12 @@ def named(*names):
 
 
 def make_agent(
-    llm, *, stt=None, tts=None, greeting=None, assistant_first=False, extra=(), tools=()
+    llm, *, stt=None, tts=None, greeting=None, assistant_first=False, extra=(), tools=(), **turns
 ):
     async def agent(transport):
-        user, assistant = LLMContextAggregatorPair(LLMContext(tools=tools))
+        user, assistant = LLMContextAggregatorPair(
+            LLMContext(tools=tools), LLMUserAggregatorParams(**turns)
+        )
         speaking = [tts or ScriptedTTS(), transport.output(), *extra]
         rest = [assistant, *speaking] if assistant_first else [*speaking, assistant]
         stages = [transport.input(), stt or ScriptedSTT(), user, llm, *rest]

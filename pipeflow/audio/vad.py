@@ -20,7 +20,7 @@ class VAD(ABC):
     """Tells when the speaker in one stream starts and stops. Make one for each call.
 
     Speech starts after `start_after` seconds with a probability of `threshold` or more, and stops
-    after `stop_after` seconds clearly below it. Both are counted in samples, and rounded up to
+    after `stop_after` seconds clearly below it. Both are counted in samples, and rounded to
     whole windows of 32 ms. A subclass supplies `speech_probability`.
     """
 
@@ -84,7 +84,7 @@ class VAD(ABC):
         else:
             contrary, needed = probability >= self.threshold, self.start_after
         self._contrary_ms = self._contrary_ms + WINDOW_MS if contrary else 0
-        if not contrary or self._contrary_ms / 1000 < needed:
+        if not contrary or (self._contrary_ms + WINDOW_MS / 2) / 1000 < needed:
             return False
         self.speaking = not self.speaking
         self._contrary_ms = 0

@@ -4,25 +4,25 @@ No I/O and no clock: frames in, news out.
 
     the caller's words    begin a turn, dated from their sound, unless they carry on the last
                           ones and nothing has been heard in between
+    their "mm-hm"         joins the turn of the reply that it was said over
     a heard word          begins a turn only when none is open, as with a greeting
     a reply cut short     ends the turn, if any of that reply was heard
 
 Words can arrive ahead of the news of what they interrupted, so they wait for that reply to end.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 
-from attrs import define, evolve, field, frozen
+from attrs import define, field, frozen
 
-from pipeflow.conversation.turns import Turn
+from pipeflow.conversation.turns import Act, State, Step, TurnTaking
 from pipeflow.frames import (
     Frame,
-    InputTextRawFrame,
     ReplyEndFrame,
     TextFrame,
     TranscriptionMessage,
-    UserStartedSpeakingFrame,
 )
 from pipeflow.text.words import join_phrases
 
@@ -60,48 +60,31 @@ class _Words:
     text: str
     began: float
     carry_on: bool
+    is_aside: bool
     after_reply: int
 
 
 class Exchanges:
-    """`floor` follows the caller's signals, with the settings of their aggregator."""
+    """`turns` follows the caller as their aggregator does, and so judges their words alike."""
 
-    def __init__(self, floor: Turn, tell: Callable[[News], None]) -> None:
-        self._floor, self._tell = floor, tell
+    def __init__(self, turns: TurnTaking, tell: Callable[[News], None]) -> None:
+        self._turns, self._tell = turns, tell
         self._turn: Exchange | None = None
-        self._turns = self._replies_ended = 0
+        self._count = self._replies_ended = self._after_reply = 0
         self._last_end = float("-inf")
-        self._sound_began: float | None = None
+        self._began = 0.0
         self._had_words = self._in_reply = False
-        self._typed_over_speech: list[_Words] = []
         self._waiting: deque[_Words] = deque()
         self._heard: list[str] = []
 
     def from_caller(self, frame: Frame, now: float, replies_pending: int) -> None:
         """Take words or a signal. `replies_pending` have begun, and their end is yet to come."""
-        floor = self._floor
         self._catch_up(now)
-        if isinstance(frame, UserStartedSpeakingFrame) and not floor.is_open:
-            self._sound_began = now
-        if not isinstance(frame, TextFrame):
-            floor.note_signal(frame, now)
-        elif text := frame.text.strip():
-            is_typed = isinstance(frame, InputTextRawFrame)
-            if is_typed:
-                floor.got_typed_text()
-            else:
-                floor.got_words(now)
-            words = _Words(
-                text,
-                now if self._sound_began is None else self._sound_began,
-                self._had_words or floor.continues_last,
-                self._replies_ended + replies_pending,
-            )
-            if is_typed and floor.awaits_transcript:
-                self._typed_over_speech.append(words)
-            else:
-                self._had_words = True
-                self._waiting.append(words)
+        self._after_reply = self._replies_ended + replies_pending
+        if self._turns.state is State.IDLE:
+            self._began = now
+        if not isinstance(frame, TextFrame) or frame.text.strip():
+            self._follow(self._turns.take(frame, now))
         self._catch_up(now)
 
     def from_bot(self, heard: Frame, now: float) -> None:
@@ -125,29 +108,35 @@ class Exchanges:
             self._catch_up(now)
 
     def close(self, now: float) -> None:
-        for words in (*self._waiting, *self._typed_over_speech):
-            self._store_words(words)
-        self._waiting.clear()
-        self._typed_over_speech.clear()
+        self._follow(self._turns.finish(now))
+        while self._waiting:
+            self._store_words(self._waiting.popleft())
         self._end(now)
 
     def _catch_up(self, now: float) -> None:
-        floor = self._floor
-        is_over = floor.due is not None and floor.due <= now
-        if self._typed_over_speech and (is_over or not floor.awaits_transcript):
-            for words in self._typed_over_speech:
-                self._waiting.append(evolve(words, carry_on=self._had_words))
-                self._had_words = True
-            self._typed_over_speech.clear()
-        if is_over:
-            floor.close(floor.due or now, had_words=self._had_words)
-            self._had_words, self._sound_began = False, None
+        """There is no timer here, so time is followed whenever something happens."""
+        while (due := self._turns.due) is not None and due <= now:
+            self._follow(self._turns.advance(due if due > -math.inf else now))
+        self._follow(self._turns.advance(now))
         while self._waiting and self._waiting[0].after_reply <= self._replies_ended:
             self._store_words(self._waiting.popleft())
 
+    def _follow(self, steps: list[Step]) -> None:
+        for act, frames in steps:
+            self._had_words &= act is not Act.END
+            for frame in frames:
+                carry_on = self._had_words or self._turns.clock.continues_last
+                is_aside = act is Act.NOTE
+                words = _Words(
+                    frame.text.strip(), self._began, carry_on, is_aside, self._after_reply
+                )
+                self._waiting.append(words)
+                self._had_words |= not is_aside
+
     def _store_words(self, words: _Words) -> None:
         self._store_reply()
-        if not (words.carry_on and self._turn and self._turn.messages[-1].role == "user"):
+        turn = self._turn
+        if not (turn and (words.is_aside or (words.carry_on and turn.messages[-1].role == "user"))):
             self._end(words.began)
             self._begin(words.began, is_callers=True)
         self._store("user", words.text)
@@ -164,8 +153,8 @@ class Exchanges:
         self._tell(message)
 
     def _begin(self, at: float, *, is_callers: bool) -> None:
-        self._turns += 1
-        self._turn = Exchange(self._turns, max(at, self._last_end), is_callers)
+        self._count += 1
+        self._turn = Exchange(self._count, max(at, self._last_end), is_callers)
         self._tell(TurnStarted(self._turn))
 
     def _end(self, at: float) -> None:

@@ -30,6 +30,8 @@ _CLOSING = LLMFullResponseEndFrame | TTSStoppedFrame
 class _TimedGate(ChannelProcessor):
     """Counts `timeout` from when it began to hold, and lets no reply out at the end."""
 
+    allows_drafts = False
+
     def _set_timeout(self, timeout: float | None) -> None:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be above zero or None, not {timeout}")

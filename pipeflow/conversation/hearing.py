@@ -35,6 +35,13 @@ class PlayMark(ReplyFrame):
     played = 0.0
 
 
+class Checkpoint(ReplyFrame):
+    """The output calls `reached` when playback gets here."""
+
+    def __init__(self, reached: Callable[[], None]) -> None:
+        self.reached = reached
+
+
 class ReplyOutput(FrameProcessor):
     """What a listener needs of an output, beyond the frames that it sends."""
 
@@ -44,6 +51,18 @@ class ReplyOutput(FrameProcessor):
     @property
     def in_reply(self) -> bool:
         """Whether a `ReplyEndFrame` is still to come."""
+        raise NotImplementedError
+
+    @property
+    def is_speaking(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def rest_of_sentence(self) -> str:
+        raise NotImplementedError
+
+    def hold(self, is_held: bool) -> None:
+        """Stop playing at once, or go on from the start of the word that was being said."""
         raise NotImplementedError
 
     def cut_off(self) -> None:

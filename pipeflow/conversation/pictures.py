@@ -1,8 +1,35 @@
 """Keeps a long call from storing, and resending, every picture that it has had."""
 
-from pipeflow.frames.messages import Message
+from collections import deque
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.frames.messages import Message, image_message, image_type
 
 FORGOTTEN = "(An earlier picture, which is no longer shown.)"
+
+
+class Pictures:
+    """The caller's pictures wait for a turn, so that they follow the reply that is under way."""
+
+    def __init__(self, context: LLMContext, keep: int) -> None:
+        self._context, self._keep = context, keep
+        # With each: whether it came during a turn.
+        self.waiting: deque[tuple[bytes, bool]] = deque(maxlen=keep)
+
+    def add(self, image: bytes, *, in_turn: bool) -> None:
+        if image_type(image):
+            self.waiting.append((image, in_turn))
+
+    def store(self, *, before_words: bool = False) -> list[Message]:
+        stored = []
+        while self.waiting and not (before_words and self.waiting[0][1]):
+            stored.append(message := image_message(self.waiting.popleft()[0]))
+            self._context.add_message(message)
+            self.forget_old(spare_unanswered=False)
+        return stored
+
+    def forget_old(self, *, spare_unanswered: bool = True) -> None:
+        forget_old_pictures(self._context.messages, self._keep, spare_unanswered=spare_unanswered)
 
 
 def forget_old_pictures(messages: list[Message], keep: int, *, spare_unanswered: bool) -> None:

@@ -8,7 +8,7 @@ import trio
 from trio.abc import SendChannel
 
 from pipeflow.channels import Collect, FanOut, Filter, Map, Route, Sink
-from pipeflow.conversation.turns import SIGNALS, Turn
+from pipeflow.conversation.turn_clock import SIGNALS, TurnClock
 from pipeflow.frames import (
     Frame,
     LLMFullResponseEndFrame,
@@ -29,6 +29,7 @@ _ENDS = (LLMFullResponseEndFrame, ReplyEndFrame)
 class LLMFullResponseAggregator(ChannelProcessor):
     """Emits each response as one `TextFrame` in place of its pieces."""
 
+    allows_drafts = False  # its event would see them
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {"on_full_response": ("text",)}
 
     def __init__(self, *, name: str | None = None) -> None:
@@ -79,7 +80,7 @@ class UserResponseAggregator(ChannelProcessor):
             return FanOut(by_kind, Sink(self._follow_turn))
 
         check_seconds("transcript_timeout", transcript_timeout)
-        self._turn = Turn(0, transcript_timeout)
+        self._turn = TurnClock(0, transcript_timeout)
         self._timer = Timer(self, self._end_turn, awaits_input=True)
         super().__init__(compose, handles=(*SIGNALS, TranscriptionFrame), name=name)
 

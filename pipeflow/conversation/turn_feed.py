@@ -13,13 +13,15 @@ import trio
 
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.exchanges import Exchanges, News
+from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.hearing import Hearing, ReplyOutput
-from pipeflow.conversation.turns import SIGNALS, Turn
+from pipeflow.conversation.turns import SIGNALS, TurnTaking
 from pipeflow.conversation.user import LLMUserAggregator, LLMUserAggregatorParams
 from pipeflow.frames import (
     CancelFrame,
     Frame,
     FrameDirection,
+    InputDTMFFrame,
     LLMTextFrame,
     TextFrame,
     TTSTextFrame,
@@ -28,11 +30,12 @@ from pipeflow.frames import (
 from pipeflow.runtime.courier import Courier
 from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.runtime.processor import FrameProcessor, FrameTypes
+from pipeflow.text.intent import sounds_unfinished
 
 P = TypeVar("P", bound=FrameProcessor)
 
 DOWNSTREAM = FrameDirection.DOWNSTREAM
-_FROM_CALLER = (*SIGNALS, UserTextFrame)
+_FROM_CALLER = (*SIGNALS, UserTextFrame, InputDTMFFrame)
 
 
 class TurnFeed:
@@ -51,7 +54,9 @@ class TurnFeed:
         here = chain.index(stage) if stage else len(chain)
         user, output = _first(LLMUserAggregator, chain), _first(ReplyOutput, chain)
         assistant = _first(LLMAssistantAggregator, chain[here:] if stage else chain)
-        self._exchanges = Exchanges(_floor_of(user), self._post)
+        params = user.params if user else LLMUserAggregatorParams(end_of_turn_silence=0)
+        turns = TurnTaking(params, Floor.of(user) if user else Floor(None), _is_finished)
+        self._exchanges = Exchanges(turns, self._post)
         self._plain_text_is_callers = user is not None
 
         self._sees_caller = user not in chain[:here]
@@ -115,7 +120,5 @@ def _first(kind: type[P], chain: Sequence[FrameProcessor]) -> P | None:
     return next((each for each in chain if isinstance(each, kind)), None)
 
 
-def _floor_of(user: LLMUserAggregator | None) -> Turn:
-    if user:
-        return Turn(user._state.silence, user._state.transcript_timeout)
-    return Turn(0, LLMUserAggregatorParams().transcript_timeout)
+def _is_finished(text: str) -> bool:
+    return not sounds_unfinished(text)

@@ -1,120 +1,375 @@
-"""When the caller's turn is over. No I/O and no clock: events in, a due time out.
+"""Turn taking. No I/O and no clock: the caller's frames go in, and things to do come out.
 
-A turn opens when the caller starts to speak, or when their words arrive without warning. It is
-never due while they speak. Once they pause, it is due after:
+A sound means little until its words are known. So a sound over a reply only holds the reply, and
+the words then decide between interrupting and going on. In the same way, a pause only starts a
+draft of the answer, and the silence then decides between confirming and discarding it.
 
-    an utterance is being transcribed    TRANSCRIPTION_LIMIT, in case the service is lost
-    its transcript is on its way         DELIVERY_LIMIT, in case a stage has dropped it
-    speech has had no final text yet     transcript_timeout
-    otherwise                            silence
+Each frame is first sorted into an `Event`, by what the bot is doing and what the words mean.
+`RULES` says what follows. An event that has no rule in a state changes nothing.
 """
 
 import math
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
 
-from attrs import define
-
+from pipeflow.conversation.floor import Floor
+from pipeflow.conversation.turn_clock import SIGNALS, TurnClock
+from pipeflow.conversation.turn_params import LLMUserAggregatorParams
 from pipeflow.frames import (
     Frame,
+    InputDTMFFrame,
+    InputTextRawFrame,
     InterimTranscriptionFrame,
-    STTStartedFrame,
-    STTStoppedFrame,
+    TextFrame,
+    TranscriptionFrame,
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
 )
+from pipeflow.text.intent import Intent, intent_of
+from pipeflow.text.words import join_phrases
 
-# The frames that `Turn.note_signal` follows.
-SIGNALS = (
-    UserStartedSpeakingFrame,
-    UserStoppedSpeakingFrame,
-    STTStartedFrame,
-    STTStoppedFrame,
-    InterimTranscriptionFrame,
-)
-
-TRANSCRIPTION_LIMIT = 60.0
-DELIVERY_LIMIT = 5.0
-# Words that come unannounced this soon after a spoken turn are the rest of that turn.
-LATE_WORDS = 3.0
+__all__ = ["SIGNALS", "Act", "State", "Step", "TurnTaking"]
 
 
-@define
-class Turn:
-    silence: float
-    transcript_timeout: float
+class State(Enum):
+    IDLE = auto()
+    MUTED = auto()  # a sound that is being ignored, and its words with it
+    UNSURE = auto()  # a sound over a reply, which may come to nothing
+    QUEUED = auto()  # a turn, waiting for uninterruptible speech to end
+    OPEN = auto()  # a turn
+    DRAFTED = auto()  # a turn that has paused, with its answer under way
 
-    is_open: bool = False
-    speaking: bool = False
-    continues_last: bool = False
-    _spoken: bool = False
-    _awaits_words: bool = False
-    _transcribing: int = 0
-    _transcripts_due: int = 0  # below zero when they came ahead of their signal
-    _paused_at: float = 0.0
-    _spoken_turn_closed_at: float = -math.inf
+
+class Event(Enum):
+    SOUND = auto()
+    SOUND_TO_HOLD_FOR = auto()  # over a reply
+    SOUND_TO_PLAY_OVER = auto()  # over a reply that is not to be held
+    SOUND_WHILE_MUTED = auto()
+    WORDS = auto()  # spoken, guessed, typed or keyed
+    WORDS_TO_QUEUE = auto()  # over uninterruptible speech
+    FEEDBACK = auto()  # such as "mm-hm"
+    PROTECTED = auto()  # uninterruptible speech has begun
+    FREED = auto()  # it has ended
+    PAUSE = auto()  # all the words so far are in, and may be the whole turn
+    SILENCE = auto()  # the caller has finished
+    TOO_LONG = auto()  # a held reply can't wait any longer
+
+
+class Act(Enum):
+    HOLD = auto()
+    RELEASE = auto()
+    INTERRUPT = auto()
+    KEEP = auto()  # these words are part of the turn
+    NOTE = auto()  # these words are for the transcript alone
+    DRAFT = auto()
+    DISCARD = auto()
+    END = auto()  # store the turn, and answer it or confirm its draft
+
+
+S, E, A = State, Event, Act
+TAKE_OVER = (A.INTERRUPT, A.RELEASE, A.KEEP)
+ANY_SOUND = (E.SOUND, E.SOUND_TO_HOLD_FOR, E.SOUND_TO_PLAY_OVER)
+NO_TURN = (S.IDLE, S.MUTED)
+
+# In these states           these events                      do this          and lead to
+RULES = (
+    (NO_TURN,               (E.SOUND,),                       (A.INTERRUPT,),  S.OPEN),
+    (NO_TURN,               (E.SOUND_TO_HOLD_FOR,),           (A.HOLD,),       S.UNSURE),
+    (NO_TURN,               (E.SOUND_TO_PLAY_OVER,),          (),              S.UNSURE),
+    ((S.IDLE,),             (E.SOUND_WHILE_MUTED,),           (),              S.MUTED),
+    (NO_TURN,               (E.WORDS,),                       TAKE_OVER,       S.OPEN),
+    ((*NO_TURN, S.UNSURE),  (E.WORDS_TO_QUEUE,),              (A.KEEP,),       S.QUEUED),
+    ((S.IDLE,),             (E.FEEDBACK,),                    (A.NOTE,),       S.IDLE),
+    ((S.MUTED,),            (E.SILENCE,),                     (),              S.IDLE),
+
+    ((S.UNSURE,),           (E.SOUND_TO_HOLD_FOR,),           (A.HOLD,),       S.UNSURE),
+    ((S.UNSURE,),           (E.PROTECTED,),                   (A.RELEASE,),    S.UNSURE),
+    ((S.UNSURE,),           (E.SOUND, E.WORDS, E.TOO_LONG),   TAKE_OVER,       S.OPEN),
+    ((S.UNSURE,),           (E.SILENCE,),                     (A.RELEASE, A.NOTE), S.IDLE),
+
+    ((S.QUEUED,),           (E.WORDS_TO_QUEUE,),              (A.KEEP,),       S.QUEUED),
+    ((S.QUEUED,),           (E.FREED,),                       (A.INTERRUPT,),  S.OPEN),
+
+    ((S.OPEN,),             ANY_SOUND,                        (A.INTERRUPT,),  S.OPEN),
+    ((S.OPEN,),             (E.WORDS,),                       (A.KEEP,),       S.OPEN),
+    ((S.OPEN,),             (E.PROTECTED,),                   (),              S.QUEUED),
+    ((S.OPEN,),             (E.PAUSE,),                       (A.DRAFT,),      S.DRAFTED),
+    ((S.OPEN, S.DRAFTED),   (E.SILENCE,),                     (A.END,),        S.IDLE),
+
+    ((S.DRAFTED,),          (*ANY_SOUND, E.WORDS),            (A.DISCARD, A.KEEP), S.OPEN),
+    ((S.DRAFTED,),          (E.PROTECTED,),                   (A.DISCARD,),    S.QUEUED),
+)  # fmt: skip
+_RULE_FOR = {
+    (state, event): (acts, following)
+    for states, events, acts, following in RULES
+    for state in states
+    for event in events
+}
+
+# A reply is held for no longer, so that endless noise can't stall a call.
+LONGEST_HOLD = 15.0
+# After this many sounds that came to nothing, as with an echo, a reply is no longer held for one.
+MOST_FALSE_ALARMS = 3
+# A sound that goes on this long after muting has ended is more than an echo's tail.
+OUTLASTS_MUTE = 0.7
+# The same words again this soon, with no sound in between, are one transcript sent twice.
+REPEATED_WITHIN = 2.0
+# A draft with less of a head start than this isn't worth a request.
+LEAST_HEAD_START = 0.03
+TOLERANCE = 1e-9
+
+
+class Step(NamedTuple):
+    act: Act
+    words: list[TextFrame]
+
+
+class TurnTaking:
+    """`judge(text)` says whether the caller has finished, or returns None and calls `judged`."""
+
+    def __init__(
+        self,
+        params: LLMUserAggregatorParams,
+        floor: Floor,
+        judge: Callable[[str], bool | None],
+        *,
+        may_draft: Callable[[], bool] = bool,
+    ) -> None:
+        self.state = S.IDLE
+        self.clock = TurnClock(params.end_of_turn_silence, params.transcript_timeout)
+        self.last_sound_at = -math.inf
+        self._params, self._floor, self._judge, self._may_draft = params, floor, judge, may_draft
+        self._steps: list[Step] = []
+        self._undecided: list[TextFrame] = []
+        self._typed: list[TextFrame] = []  # waiting for the words that were spoken before them
+        self._kept: list[str] = []
+        self._keys, self._keys_due = "", -math.inf
+        self._drafts = 0
+        self._is_judged = self._is_unfinished = self._sounded_since_typing = False
+        self._was_over_speech = self._was_protected = False
+        self._hold_ends = math.inf
+        self._false_alarms = (0, 0)  # the reply's number, and how many it has had
+        self._last_final = ("", -math.inf)
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in (S.QUEUED, S.OPEN, S.DRAFTED)
 
     @property
     def due(self) -> float | None:
-        if self.speaking or not self.is_open:
-            return None
-        if self._transcribing:
-            return self._paused_at + TRANSCRIPTION_LIMIT
-        if self._transcripts_due > 0:
-            return self._paused_at + DELIVERY_LIMIT
-        wait = self.transcript_timeout if self._awaits_words else 0
-        return self._paused_at + max(wait, self.silence)
+        """When `advance` next has something to do."""
+        due = min(self._silent_at, self._hold_ends if self.state is S.UNSURE else math.inf)
+        return None if due == math.inf else due
 
     @property
-    def awaits_transcript(self) -> bool:
-        return self.is_open and (self._awaits_words or self._transcribing > 0)
+    def _silent_at(self) -> float:
+        due = self.clock.due
+        return math.inf if due is None or self.state is S.QUEUED else max(due, self._keys_due)
 
-    def note_signal(self, frame: Frame, now: float) -> bool:
-        """Follow a signal from voice detection or STT. Returns whether `frame` was one."""
-        if isinstance(frame, UserStartedSpeakingFrame):
-            self.started_speaking()
-        elif isinstance(frame, UserStoppedSpeakingFrame):
-            self.stopped_speaking(now)
-        elif isinstance(frame, STTStartedFrame):
-            self.began_transcribing()
-        elif isinstance(frame, STTStoppedFrame):
-            self.finished_transcribing(now, had_words=frame.had_words)
-        elif isinstance(frame, InterimTranscriptionFrame):
-            self.got_guess()
+    def take(self, frame: Frame, now: float) -> list[Step]:
+        """Follow the caller's words, a key, or one of `SIGNALS`."""
+        self._follow_protection(now)
+        if isinstance(frame, InputDTMFFrame):
+            self._take_key(frame.digit, now)
+        elif isinstance(frame, InputTextRawFrame):
+            self._take_typed(frame)
+        elif isinstance(frame, TextFrame):
+            self._take_spoken(frame, now)
         else:
-            return False
-        return True
+            self._take_signal(frame, now)
+        if self._typed and not self.clock.awaits_transcript:
+            self._keep_typed()
+        self._consider_pause(now)
+        return self._taken()
 
-    def started_speaking(self) -> None:
-        self.is_open = self.speaking = self._spoken = self._awaits_words = True
+    def advance(self, now: float) -> list[Step]:
+        """Follow the passing of time, and any change in the bot's protection."""
+        self._follow_protection(now)
+        if self.state is S.UNSURE and self._hold_ends <= now + TOLERANCE:
+            self._hold_ends = math.inf
+            self._fire(E.TOO_LONG)
+        if self._silent_at <= now + TOLERANCE:
+            self._fall_silent(now)
+        self._consider_pause(now)
+        return self._taken()
 
-    def stopped_speaking(self, now: float) -> None:
-        self.speaking, self._paused_at = False, now
+    def finish(self, now: float) -> list[Step]:
+        """The call is over, or has no clock: end whatever is under way."""
+        if self.state is S.QUEUED:
+            self.state = S.OPEN
+        self._fall_silent(now)
+        return self._taken()
 
-    def began_transcribing(self) -> None:
-        self._transcribing += 1
+    def judged(self, text: str, is_finished: bool) -> None:
+        if self._is_judged and text == join_phrases(self._kept):
+            self._is_unfinished = not is_finished
+            self._wait_for(is_finished)
 
-    def finished_transcribing(self, now: float, *, had_words: bool) -> None:
-        self._transcribing = max(self._transcribing - 1, 0)
-        self._transcripts_due += had_words
-        self._awaits_words = self._transcripts_due > 0
-        if self._awaits_words:  # this signal overtook them
-            self._paused_at = now
+    def _fire(self, event: Event) -> None:
+        acts, self.state = _RULE_FOR.get((self.state, event), ((), self.state))
+        for act in acts:
+            words: list[TextFrame] = []
+            if act in (A.KEEP, A.NOTE):
+                words, self._undecided = self._undecided, []
+                if not words:
+                    continue
+            if act is A.KEEP:
+                self._kept += [each.text for each in words]
+                self._forget_verdict()
+            self._steps.append(Step(act, words))
 
-    def got_guess(self) -> None:
-        self._awaits_words = True
+    def _taken(self) -> list[Step]:
+        steps, self._steps = self._steps, []
+        return steps
 
-    def got_words(self, now: float) -> None:
-        self._transcripts_due = max(self._transcripts_due - 1, -self._transcribing)
-        self._awaits_words = self._transcripts_due > 0
-        if not self.is_open:
-            self.is_open, self._paused_at = True, now
-            self._spoken = self.continues_last = now <= self._spoken_turn_closed_at + LATE_WORDS
+    def _take_signal(self, frame: Frame, now: float) -> None:
+        if isinstance(frame, UserStartedSpeakingFrame):
+            self._was_over_speech = self._floor.is_audible or (
+                self._was_over_speech and self.state is not S.IDLE
+            )
+            self._sounded_since_typing, self._last_final = True, ("", now)
+            self._forget_verdict()
+            self._take_sound(now)
+        elif isinstance(frame, UserStoppedSpeakingFrame):
+            self.last_sound_at = now
+            if self.state is S.MUTED and self._outlasts_mute(now):
+                self._fire(E.WORDS_TO_QUEUE if self._floor.is_protected else E.WORDS)
+        elif isinstance(frame, InterimTranscriptionFrame):
+            is_telling = self.state is S.UNSURE and len(frame.text.split()) > 1
+            if self.state is S.DRAFTED or (is_telling and self._intent(frame.text) is Intent.TURN):
+                self._fire_words()
+        self.clock.note_signal(frame, now)
 
-    def got_typed_text(self) -> None:
-        if not self.is_open:
-            self.is_open, self._paused_at = True, -math.inf
-            self._awaits_words, self._transcribing = False, 0
+    def _take_sound(self, now: float) -> None:
+        params, floor = self._params, self._floor
+        has_cried_wolf = self._false_alarms == (floor.replies_ended, MOST_FALSE_ALARMS)
+        if not self.is_open and floor.is_muted(params.mute):
+            self._fire(E.SOUND_WHILE_MUTED)
+        elif not (floor.is_replying or floor.is_protected):
+            self._fire(E.SOUND)
+        elif floor.is_protected or has_cried_wolf:
+            self._fire(E.SOUND_TO_PLAY_OVER)
+        elif params.pause_on_sound and floor.can_pause:
+            self._hold_ends = min(self._hold_ends, now + LONGEST_HOLD)
+            self._fire(E.SOUND_TO_HOLD_FOR)
+        else:
+            self._fire(E.SOUND_TO_PLAY_OVER if params.min_words_to_interrupt > 1 else E.SOUND)
 
-    def close(self, now: float, *, had_words: bool) -> None:
-        self._spoken_turn_closed_at = now if self._spoken and had_words else -math.inf
-        self.is_open = self.continues_last = self._spoken = self._awaits_words = False
-        self._transcribing = self._transcripts_due = 0
+    def _outlasts_mute(self, now: float) -> bool:
+        floor = self._floor
+        return not floor.is_muted(self._params.mute) and now > floor.changed_at + OUTLASTS_MUTE
+
+    def _take_spoken(self, frame: TextFrame, now: float) -> None:
+        text, is_idle = frame.text.strip(), self.state is S.IDLE
+        if isinstance(frame, TranscriptionFrame) and self._is_repeat(text, now):
+            return
+        if is_idle:
+            self._was_over_speech = self._floor.is_audible
+            if self._floor.is_muted(self._params.mute):
+                return
+        intent = self._intent(text)
+        if not is_idle or intent is Intent.TURN:
+            self.clock.got_words(now)
+        if intent is Intent.ECHO:
+            return
+        self._keep_keys()
+        self._undecided.append(frame)
+        if self.state is not S.MUTED:
+            self._fire_words() if intent is Intent.TURN else self._fire(E.FEEDBACK)
+        if self._sounded_since_typing:
+            self._keep_typed()
+
+    def _is_repeat(self, text: str, now: float) -> bool:
+        """In a turn, one word twice may well have been said twice, as digits are."""
+        earlier, at = self._last_final
+        self._last_final = ("" if self.clock.speaking else text, now)
+        is_due = self.clock.awaits_transcript or (self.is_open and " " not in text)
+        return text == earlier and now <= at + REPEATED_WITHIN and not is_due
+
+    def _intent(self, text: str) -> Intent:
+        floor = self._floor
+        if self._kept or not self._was_over_speech:
+            return Intent.TURN
+        said = join_phrases([*(each.text for each in self._undecided), text])
+        intent = intent_of(said, floor.heard, floor.coming, self._params.min_words_to_interrupt)
+        # Once the bot has stopped, for whatever reason, the caller is owed an answer.
+        has_stopped = self.is_open or not (floor.is_replying or self.state is S.MUTED)
+        return Intent.TURN if intent is Intent.FEEDBACK and has_stopped else intent
+
+    def _fire_words(self) -> None:
+        self._fire(E.WORDS_TO_QUEUE if self._floor.is_protected else E.WORDS)
+
+    def _take_typed(self, frame: TextFrame) -> None:
+        self._open_for_typing()
+        self._keep_keys()
+        self._typed.append(frame)
+        self._sounded_since_typing = False
+
+    def _take_key(self, key: str, now: float) -> None:
+        self._open_for_typing()
+        self._keys, self._keys_due = self._keys + key, now + self._params.keypad_pause
+        if key == "#":
+            self._keep_keys()
+
+    def _open_for_typing(self) -> None:
+        if self.state is S.MUTED:  # the muted sound's words must not join this turn
+            self._undecided.clear()
+        self.clock.got_typed_text()
+        self._fire_words()
+
+    def _keep_keys(self) -> None:
+        keys, self._keys, self._keys_due = self._keys, "", -math.inf
+        if keys:
+            self._undecided.append(InputTextRawFrame(f"[keypad: {keys}]"))
+            self._fire_words()
+
+    def _keep_typed(self) -> None:
+        if self._typed:
+            self._undecided += self._typed
+            self._typed = []
+            self._fire_words()
+
+    def _follow_protection(self, now: float) -> None:
+        if self._was_protected != (is_protected := self._floor.is_protected):
+            self._was_protected, self._hold_ends = is_protected, math.inf
+            self._fire(E.PROTECTED if is_protected else E.FREED)
+            if self.state is S.UNSURE and not is_protected and self.clock.speaking:
+                self._take_sound(now)
+
+    def _forget_verdict(self) -> None:
+        self._is_judged = self._is_unfinished = False
+        self._wait_for(True)
+
+    def _wait_for(self, is_finished: bool) -> None:
+        params = self._params
+        longer = max(params.unfinished_silence, params.end_of_turn_silence)
+        self.clock.silence = params.end_of_turn_silence if is_finished else longer
+
+    def _consider_pause(self, now: float) -> None:
+        clock = self.clock
+        if self.state is not S.OPEN or not self._kept or self._keys:
+            return
+        if clock.speaking or clock.awaits_transcript or clock.paused_at == -math.inf:
+            return
+        if not self._is_judged:
+            self._is_judged = True
+            verdict = self._judge(join_phrases(self._kept))
+            self._is_unfinished = verdict is False
+            self._wait_for(bool(verdict))
+        is_early = self._silent_at > now + LEAST_HEAD_START and not self._is_unfinished
+        if is_early and self._drafts < self._params.early_answers and self._may_draft():
+            self._drafts += 1
+            self._fire(E.PAUSE)
+
+    def _fall_silent(self, now: float) -> None:
+        self._keep_typed()
+        self._keep_keys()
+        if self.state is S.UNSURE:
+            reply, count = self._false_alarms
+            count = count if reply == self._floor.replies_ended else 0
+            self._false_alarms = (self._floor.replies_ended, min(count + 1, MOST_FALSE_ALARMS))
+        self._fire(E.SILENCE)
+        self.clock.close(now, had_words=bool(self._kept))
+        self._undecided, self._kept, self._drafts, self._hold_ends = [], [], 0, math.inf
+        self._forget_verdict()

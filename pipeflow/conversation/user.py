@@ -1,67 +1,65 @@
-"""Turns what the caller says into one message and one request for each turn."""
+"""Carries out turn taking: one message and one request for each of the caller's turns."""
 
 from collections import deque
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import trio
-from attrs import define, field
-from attrs.validators import ge
+from attrs import evolve
 
-from pipeflow.channels import Gate, Sink
-from pipeflow.conversation.aggregator import AggregatorParams, LLMContextAggregator
+from pipeflow.conversation.aggregator import LLMContextAggregator
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import LLMContext
-from pipeflow.conversation.pictures import forget_old_pictures
-from pipeflow.conversation.turns import SIGNALS, Turn
+from pipeflow.conversation.floor import Draft, Floor
+from pipeflow.conversation.idle import IdleWatch
+from pipeflow.conversation.judging import Judge
+from pipeflow.conversation.pictures import Pictures
+from pipeflow.conversation.turn_params import LLMUserAggregatorParams
+from pipeflow.conversation.turns import SIGNALS, Act, State, Step, TurnTaking
 from pipeflow.frames import (
     CancelFrame,
     EndFrame,
     Frame,
     FrameDirection,
+    InputAudioRawFrame,
+    InputDTMFFrame,
     InputImageRawFrame,
-    InputTextRawFrame,
     InterruptionFrame,
     LLMContextFrame,
     LLMResumeFrame,
     LLMTextFrame,
+    MetricsFrame,
+    StartFrame,
     TextFrame,
+    TTSSpeakFrame,
     TTSTextFrame,
-    UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
     UserTextFrame,
 )
-from pipeflow.frames.messages import Message, image_message, image_type
+from pipeflow.frames.messages import Message
 from pipeflow.runtime.timer import Timer
 from pipeflow.text.words import join_phrases
+
+__all__ = ["LLMUserAggregator", "LLMUserAggregatorParams"]
 
 # The longest that a turn waits for the interrupted reply before it to be stored.
 SETTLE_LIMIT = 10.0
 
 
-@define
-class LLMUserAggregatorParams(AggregatorParams):
-    """How the user aggregator stores text, and when it takes a turn to be over."""
-
-    # Seconds from user-stopped, which itself comes after the voice detector's own pause.
-    end_of_turn_silence: float = field(default=0.3, validator=ge(0))
-    # How long speech that has had no final transcript may keep the turn waiting for one.
-    transcript_timeout: float = field(default=1.0, validator=ge(0))
-    # How many of the latest pictures the context keeps. A note takes the place of each older one.
-    recent_pictures: int = field(default=3, validator=ge(1))
-
-
 class LLMUserAggregator(LLMContextAggregator):
-    """Interrupts the bot when a turn begins; stores the turn and asks for a reply when it ends."""
+    """Holds or interrupts the bot for the caller, stores their turn, and has it answered."""
 
     handles = (
         *(*LLMContextAggregator.handles, *SIGNALS),
-        *(TextFrame, LLMContextFrame, InputImageRawFrame),
+        *(TextFrame, InputDTMFFrame, InputImageRawFrame, LLMContextFrame, TTSSpeakFrame),
     )
     takes_text_as_input = True
     params_type = LLMUserAggregatorParams
-    event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {"on_user_message": ("text",)}
+    event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "on_user_message": ("text",),
+        "on_user_idle": ("count",),
+    }
 
     def __init__(
         self,
@@ -70,144 +68,256 @@ class LLMUserAggregator(LLMContextAggregator):
         *,
         name: str | None = None,
     ) -> None:
-        params = params or LLMUserAggregatorParams()
+        self.params = params = params or LLMUserAggregatorParams()
         super().__init__(context, params, name=name)
-        self._state = Turn(params.end_of_turn_silence, params.transcript_timeout)
-        self._timer = Timer(self, self._end_turn, awaits_input=True)
+        if params.turn_detector.audio_seconds:
+            self.handles = (*self.handles, InputAudioRawFrame)
+        self.wasted_requests = 0
+        self._pictures = Pictures(self._context, params.recent_pictures)
+        self._judge = Judge(self, params.turn_detector, self._on_verdict)
+        self._timer = Timer(self, self._advance, awaits_input=True)
+        self._idle = IdleWatch(params.idle_timeout or 0, partial(self.emit_event, "on_user_idle"))
+        self._steps: deque[tuple[Step, Frame | None]] = deque()
+        self._is_acting = self._was_sent = False
         self._may_answer = True
-        self._was_sent = False
         self._interrupted_for: tuple[Frame, set[int]] | None = None
-        self._had_words = self._has_whole_phrases = False
-        self._typed_over_speech: Gate[TextFrame] = Gate(Sink(self._take_text))
+        self._had_words = self._has_whole_phrases = self._continues_last = False
+        self._draft: Draft | None = None
         self._last_message: Message | None = None
+        # What `_last_message` said before this turn, once this turn has been written into it.
+        self._earlier_words: str | None = None
         self._replies_when_asked: int | None = None
-        self._recent_pictures = params.recent_pictures
-        # They wait for a turn, to follow the reply under way. With each: whether it came in one.
-        self._pictures: deque[tuple[bytes, bool]] = deque(maxlen=params.recent_pictures)
 
     @cached_property
     def _assistant(self) -> LLMAssistantAggregator | None:
         return LLMAssistantAggregator.serving(self._context, self)
 
+    @cached_property
+    def _floor(self) -> Floor:
+        return Floor.of(self)
+
+    @cached_property
+    def _turns(self) -> TurnTaking:
+        return TurnTaking(self.params, self._floor, self._judge, may_draft=self._may_draft)
+
+    async def setup(self) -> None:
+        await self.params.turn_detector.setup()
+
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, InputAudioRawFrame):
+            self._judge.hear(frame, in_turn=self._turns.state is not State.IDLE)
+            return await self.push_frame(frame, direction)
         for listener in self.listeners:
             listener(frame, direction)
-        if isinstance(frame, EndFrame | CancelFrame):
+        if isinstance(frame, StartFrame):
+            self._start()
+        elif isinstance(frame, EndFrame | CancelFrame):
             await self._store_unfinished_turn(frame)
         elif direction is FrameDirection.UPSTREAM or isinstance(frame, LLMTextFrame | TTSTextFrame):
             await super().process_frame(frame, direction)
-        elif isinstance(frame, TextFrame):
-            await self._take_words(frame)
-        elif self._state.note_signal(frame, self._now()):
-            await self._act_on_signal(frame)
+        elif isinstance(frame, TextFrame) and not frame.text.strip():
+            if self._turn.items:
+                self._accumulate_text(frame.text)
+        elif isinstance(frame, (TextFrame, InputDTMFFrame, *SIGNALS)):
+            await self._take_from_caller(frame)
+        elif isinstance(frame, TTSSpeakFrame) and frame.uninterruptible and self.pipeline:
+            await self._pass_notice(frame)
         else:
             if isinstance(frame, LLMContextFrame):
                 self._note_request()
-            elif isinstance(frame, InputImageRawFrame) and image_type(frame.image):
-                self._pictures.append((frame.image, self._state.is_open))
+            elif isinstance(frame, InputImageRawFrame):
+                self._pictures.add(frame.image, in_turn=self._turns.state is not State.IDLE)
             await super().process_frame(frame, direction)
 
-    async def _act_on_signal(self, frame: Frame) -> None:
-        if isinstance(frame, UserStartedSpeakingFrame):
-            await self._interrupt(frame)
-        elif isinstance(frame, UserStoppedSpeakingFrame):
-            self._may_answer = not self.is_ending
-        self._schedule_end()
-        await self._take_typed_over_speech()
-        await self.push_frame(frame)
-        if self.pipeline is None and isinstance(frame, UserStoppedSpeakingFrame):
-            await self._end_turn()  # no timer fires outside a pipeline
+    def _start(self) -> None:
+        self._floor.listeners.append(lambda: self._timer.set(0))
+        if self.pipeline and self.params.idle_timeout:
+            self.start_task(self._idle.run, self.pipeline, self._floor, self._turns, daemon=True)
 
-    async def _interrupt(self, cause: Frame) -> None:
+    async def _take_from_caller(self, frame: Frame) -> None:
+        turns = self._turns
+        was_idle = turns.state is State.IDLE
+        steps = turns.take(frame, self._now())
+        self._continues_last |= turns.clock.continues_last
+        is_stop = isinstance(frame, UserStoppedSpeakingFrame)
+        if is_stop or (was_idle and turns.is_open and not turns.clock.continues_last):
+            self._may_answer = not self.is_ending
+        await self._act(steps, frame)
+        if not isinstance(frame, TextFrame):
+            await self.push_frame(frame)
+        if self.pipeline is None and is_stop:  # no timer fires outside a pipeline
+            await self._act(turns.finish(0))
+        elif turns.due == -float("inf"):
+            await self._advance()
+
+    async def _pass_notice(self, frame: TTSSpeakFrame) -> None:
+        if self._draft:  # it must go now, or the notice would go with it
+            await self._discard(interrupts=True)
+        end = self._floor.protect(self)
+        await self.push_frame(evolve(frame, uninterruptible=False))
+        await self.push_frame(end)
+
+    def _on_verdict(self, text: str, is_finished: bool) -> None:
+        self._turns.judged(text, is_finished)
+        self._timer.set(0)
+
+    async def _advance(self) -> None:
+        due = self._turns.due
+        if self._turns.is_open and due is not None and due <= self._now() + 1e-9:
+            await self._let_reply_settle()  # the caller may go on meanwhile
+        await self._act(self._turns.advance(self._now()))
+
+    async def _act(self, steps: list[Step], cause: Frame | None = None) -> None:
+        """Steps are done in order, though a signal's handler may run while another one waits."""
+        if (due := self._turns.due) is None:
+            self._timer.cancel()
+        else:
+            self._timer.set(max(due - self._now(), 0))
+        for step in steps:
+            if step.act in _AT_ONCE:
+                await self._do(step, cause)
+            else:
+                self._steps.append((step, cause))
+        if not self._is_acting:
+            self._is_acting = True
+            try:
+                while self._steps:
+                    await self._do(*self._steps.popleft())
+            finally:
+                self._is_acting = False
+
+    async def _do(self, step: Step, cause: Frame | None) -> None:
+        match step.act:
+            case Act.HOLD:
+                self._floor.hold(self)
+            case Act.RELEASE:
+                self._floor.release(self)
+            case Act.INTERRUPT:
+                await self._interrupt(cause)
+            case Act.DISCARD:
+                await self._discard(interrupts=True)
+            case Act.KEEP:
+                await self._keep(step.words)
+            case Act.DRAFT:
+                await self._ask_early()
+            case Act.END:
+                await self._end_turn()
+
+    async def _interrupt(self, cause: Frame | None) -> None:
         """Once for each cause: a second, from another branch, would drop the first's request."""
         for each in self.pipeline.processors if self.pipeline else ():
             if isinstance(each, LLMUserAggregator) and each._interrupted_for:
                 frame, served = each._interrupted_for
                 if frame is cause and id(self) not in served:
                     return served.add(id(self))
-        self._interrupted_for = (cause, {id(self)})
+        self._interrupted_for = (cause, {id(self)}) if cause else None
         await self.push_frame(InterruptionFrame())
 
-    async def _take_words(self, frame: TextFrame) -> None:
-        if not frame.text.strip():
-            if self._turn.items:
-                self._accumulate_text(frame.text)
-            return
-        self._has_whole_phrases |= isinstance(frame, UserTextFrame)
-        was_open = self._state.is_open
-        if isinstance(frame, InputTextRawFrame):
-            if self._state.awaits_transcript:
-                return await self._typed_over_speech.send(frame)
-            self._state.got_typed_text()
-        else:
-            self._state.got_words(self._now())
-        if not was_open:
-            if not self._state.continues_last:
-                self._may_answer = not self.is_ending
-            await self._interrupt(frame)
+    async def _keep(self, words: list[TextFrame]) -> None:
         if not self._params.accumulate_text_parts:
             await self._let_reply_settle()
-        await self._take_text(frame)
-        await self._take_typed_over_speech()
-        if isinstance(frame, InputTextRawFrame) and not was_open:
-            await self._end_turn()
-        else:
-            self._schedule_end()
+        for frame in words:
+            self._has_whole_phrases |= isinstance(frame, UserTextFrame)
+            await self._take_text(frame)
 
-    async def _take_typed_over_speech(self, *, at_once: bool = False) -> None:
-        """Typed text arrives at once, so it waits for the words that were spoken before it."""
-        if at_once or not self._state.awaits_transcript:
-            await self._typed_over_speech.flush()
+    def _may_draft(self) -> bool:
+        params, pipeline = self._params, self.pipeline
+        if params.custom_append_callback or not params.accumulate_text_parts or self._pictures.waiting:
+            return False
+        if not (pipeline and self._floor.output and self._assistant) or self.is_ending:
+            return False
+        stages = pipeline.processors
+        has_one_path = all(
+            sum(getattr(each, role) for each in stages) == 1
+            for role in ("takes_text_as_input", "answers_drafts")
+        )
+        return has_one_path and all(each.allows_drafts for each in pipeline.processors_after(self))
 
-    def _schedule_end(self) -> None:
-        if (due := self._state.due) is None:
-            self._timer.cancel()
-        else:
-            self._timer.set(due - self._now())
+    async def _ask_early(self) -> None:
+        await self._let_reply_settle()
+        text = self._joined(self._turn.items)
+        if text and self.pipeline and self._turns.state is State.DRAFTED and not self._steps:
+            self._write(text)
+            self._pictures.forget_old()
+            self._draft = self._floor.draft = Draft(self.pipeline._run.interruptions)
+            self._floor.hold(self._draft)
+            self._note_request()
+            await self.push_frame(LLMContextFrame(self._context, is_draft=True))
+
+    async def _discard(self, *, interrupts: bool) -> None:
+        if not (draft := self._draft):
+            return
+        if interrupts:
+            await self.push_frame(InterruptionFrame())
+        self._settle(draft, confirmed=False)
+        self.wasted_requests += 1
+        params = self.pipeline.params if self.pipeline else None
+        if params and (params.enable_metrics or params.enable_usage_metrics):
+            await self.push_frame(MetricsFrame(self.name, "wasted_requests", 1))
+
+    def _settle(self, draft: Draft, *, confirmed: bool) -> None:
+        self._draft = self._floor.draft = None
+        for callback in draft.on_confirm if confirmed else draft.on_discard:
+            callback()
+        self._floor.release(draft)
+
+    async def _confirm(self, draft: Draft) -> None:
+        assert self.pipeline is not None
+        was_dropped = draft.interruptions != self.pipeline._run.interruptions
+        if draft is self._draft and not was_dropped and draft.still_fits(self._context):
+            self._was_sent = True
+            self._settle(draft, confirmed=True)
+        elif draft is self._draft:
+            await self._discard(interrupts=not was_dropped)
+            await self._request_reply()
 
     async def _end_turn(self) -> None:
         await self._let_reply_settle()
-        if self._is_due():
-            await self._take_typed_over_speech(at_once=True)
-            await self._turn.flush()
-        if not self._is_due():
-            return  # the caller went on during one of those two waits
-        had_words, self._had_words = self._had_words, False
-        self._has_whole_phrases = False
+        await self._turn.flush()
         self._store_pictures()
-        self._state.close(self._now(), had_words=had_words)
+        had_words, self._had_words = self._had_words, False
+        self._has_whole_phrases = self._continues_last = False
+        if had_words:
+            self._floor.had_turn = True
+            self._idle.note_turn()
         texts = await self._announce()
-        if self._may_answer:
+        if self._draft:
+            # In a task, so that it comes after what the handlers below do at once to the context.
+            self.start_task(self._confirm, self._draft)
+        elif self._may_answer:
             await (self._request_reply() if had_words else self._recover_reply())
         for text in texts:
             await self.emit_event("on_user_message", text)
 
-    def _is_due(self) -> bool:
-        due = self._state.due
-        return self.pipeline is None or (due is not None and due <= self._now() + 1e-9)
-
     async def _let_reply_settle(self) -> None:
-        if self._assistant:
+        if self._assistant and not (self._draft or self._turns.state is State.UNSURE):
             with trio.move_on_after(SETTLE_LIMIT):
                 await self._assistant.wait_for_heard_words()
 
     async def _store_unfinished_turn(self, ending: Frame) -> None:
+        await self._discard(interrupts=isinstance(ending, EndFrame))
         if self._assistant:  # it goes first, and on cancellation stages stop in no fixed order
             await self._assistant.hear(ending, FrameDirection.DOWNSTREAM)
-        await self._take_typed_over_speech(at_once=True)
+        self._timer.cancel()
+        for step in (*(step for step, _ in self._steps), *self._turns.finish(self._now())):
+            if step.act is Act.KEEP:
+                for frame in step.words:
+                    await self._take_text(frame)
+        self._steps.clear()
+        self._floor.release(self)
         await self._turn.flush()
         self._store_pictures()
         for text in await self._announce():
             await self.emit_event("on_user_message", text)
 
     async def _request_reply(self, *, is_repeat: bool = False) -> None:
-        if self._pictures and not self._state.is_open:
+        if self._pictures.waiting and not self._turns.is_open:
             self._store_pictures()
             await self._announce()
         self._note_request()
-        self._was_sent = not self._state.is_open  # otherwise the end of the turn will ask
+        self._was_sent = not self._turns.is_open  # otherwise the end of the turn will ask
         if self._was_sent:
-            self._forget_old_pictures(spare_unanswered=True)
+            self._pictures.forget_old()
             await self.push_frame(LLMContextFrame(self._context, is_repeat=is_repeat))
 
     def _note_request(self) -> None:
@@ -216,7 +326,7 @@ class LLMUserAggregator(LLMContextAggregator):
             self._assistant.request_reached_llm = False
 
     async def _recover_reply(self) -> None:
-        """A cough makes no turn, but it must not cost the caller the answer that it held up."""
+        """A sound that interrupted and had no words must not cost the caller their answer."""
         if self._assistant and self._assistant.replies_stored == self._replies_when_asked:
             await self._request_reply(is_repeat=self._was_sent)
         elif self._assistant and self._replies_when_asked is not None:
@@ -234,26 +344,33 @@ class LLMUserAggregator(LLMContextAggregator):
         await super()._store(parts)
 
     def _store_pictures(self, *, before_words: bool = False) -> None:
-        while self._pictures and not (before_words and self._pictures[0][1]):
-            message = image_message(self._pictures.popleft()[0])
-            self._context.add_message(message)
-            self._stored.append(("", [message]))
-            self._forget_old_pictures(spare_unanswered=False)
-
-    def _forget_old_pictures(self, *, spare_unanswered: bool) -> None:
-        messages, keep = self._context.messages, self._recent_pictures
-        forget_old_pictures(messages, keep, spare_unanswered=spare_unanswered)
+        self._stored += [("", [each]) for each in self._pictures.store(before_words=before_words)]
 
     async def _announce(self) -> list[str]:
         return [text for text in await super()._announce() if text]
 
     def _add(self, text: str) -> Message:
-        if self._state.continues_last and self._context.messages[-1:] == [self._last_message]:
-            last = self._last_message = self._context.messages[-1]  # by now it may be a copy
-            last["content"] = join_phrases([last["content"], text])
-            return {"role": self.role, "content": text}
-        self._last_message = super()._add(text)
-        return self._last_message
+        message, earlier = self._write(text), self._earlier_words
+        self._earlier_words = None
+        return {"role": self.role, "content": text} if earlier else message
+
+    def _write(self, text: str) -> Message:
+        """Put the turn so far in the context: a draft needs it there, and later words join it."""
+        messages, last = self._context.messages, self._last_message
+        is_begun = self._earlier_words is not None
+        # Not by identity, since by now it may be a copy.
+        candidates = reversed(messages) if is_begun else messages[-1:] * self._continues_last
+        if message := next((each for each in candidates if each == last), None):
+            self._earlier_words = self._earlier_words if is_begun else message["content"]
+            message["content"] = join_phrases([self._earlier_words or "", text])
+        else:
+            message, self._earlier_words = super()._add(text), ""
+        self._last_message = message
+        return message
 
     def _now(self) -> float:
         return trio.current_time() if self.pipeline else 0.0  # there may be no trio run
+
+
+# These never wait, and must not queue behind a step that does.
+_AT_ONCE = (Act.HOLD, Act.RELEASE, Act.INTERRUPT, Act.DISCARD)

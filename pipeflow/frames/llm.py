@@ -25,6 +25,8 @@ class LLMContextFrame(ReplyFrame):
     context: "LLMContext"
     # The same request again, after an interruption that turned out to have no words.
     is_repeat: bool = field(default=False, kw_only=True)
+    # The caller may yet go on, in which case nothing comes of this request.
+    is_draft: bool = field(default=False, kw_only=True)
 
 
 @define(slots=False)

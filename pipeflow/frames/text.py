@@ -88,9 +88,10 @@ class AggregatedTextFrame(TextFrame):
 
 @define(slots=False)
 class TTSSpeakFrame(ReplyFrame):
-    """Say this text."""
+    """Say this text. If it is `uninterruptible`, what the caller says waits until it is heard."""
 
     text: str
+    uninterruptible: bool = field(default=False, kw_only=True)
 
 
 @define(slots=False)

@@ -20,6 +20,7 @@ from pipeflow.frames import (
     InterruptionFrame,
     LLMContextFrame,
     LLMFullResponseEndFrame,
+    LLMMessagesAppendFrame,
     OutputAudioRawFrame,
     STTStoppedFrame,
     TextFrame,
@@ -60,6 +61,7 @@ class DelayMeter(BaseObserver):
     handles = (
         *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, InterruptionFrame),
         *(*_STEPS_TO_SPEECH, OutputAudioRawFrame, BotStartedSpeakingFrame, HeardFrame),
+        LLMMessagesAppendFrame,
     )
 
     def __init__(self, report: Callable[[TurnDelayFrame], None] | None = None) -> None:
@@ -100,7 +102,9 @@ class DelayMeter(BaseObserver):
                 self._report(delay)
             elif had_words and source._runtime_stage:
                 source._runtime_stage.send(delay, FrameDirection.DOWNSTREAM)
-        elif isinstance(frame, OutputAudioRawFrame):
+        elif isinstance(frame, OutputAudioRawFrame) or (
+            isinstance(frame, LLMMessagesAppendFrame) and source.takes_text_as_input
+        ):  # the second is the end of a turn whose answer was ready early
             wait.charge(source.name, now)
         elif isinstance(frame, _STEPS_TO_SPEECH) and not wait.is_synthesizing:
             wait.charge("tools" if isinstance(frame, FunctionCallResultFrame) else source.name, now)

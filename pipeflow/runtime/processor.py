@@ -48,6 +48,11 @@ class FrameProcessor(EventEmitter):
     # Observers that this stage brings to its pipeline.
     observers: "tuple[BaseObserver, ...]" = ()
 
+    # Set by an LLM that holds back a draft's tool calls. See docs/turns.md for all three.
+    answers_drafts: ClassVar[bool] = False
+    allows_drafts = True
+    allows_pauses: ClassVar[bool] = True
+
     name: str = "FrameProcessor"
     pipeline: "Pipeline | None" = None
     _runtime_stage: Stage | None = None

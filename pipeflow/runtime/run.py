@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
@@ -59,6 +59,8 @@ class Run:
         self.last_progress = self.last_activity = -math.inf
         self.timed_jobs = 0
         self.error_listeners = [owner]
+        # What a pipeline's stages have in common, by its type.
+        self.shared: dict[type, Any] = {}
         self._token = object()
         self.setting_up: set[Stage] = set()
         self._unfinished = 0

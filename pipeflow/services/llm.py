@@ -1,11 +1,12 @@
 """The base class of language models."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, get_args
 
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import ContextChange, LLMContext
+from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.runner import Round, ToolCall, ToolRunner
 from pipeflow.frames import (
     EndFrame,
@@ -37,6 +38,7 @@ class LLMService(Service):
     """A provider writes `generate`. Streaming, interruption and tool rounds are done here."""
 
     operation = "chat"
+    answers_drafts = True
     handles = (LLMContextFrame, LLMResumeFrame, LLMRunFrame, *get_args(ContextChange))
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_request": ("context",),
@@ -50,10 +52,16 @@ class LLMService(Service):
         self.max_tool_rounds = max_tool_rounds
         self.tool_time_after_hang_up = tool_time_after_hang_up
         self._runner = ToolRunner(self, self._finish_round, lambda: self._has_floor)
-        self._follow_up = Timer(self, self._reply, interruptible=True)
+        self._follow_up = Timer(self, partial(self._when_free, self._reply), interruptible=True)
+        self._leaving = Timer(
+            self, partial(self._when_free, self._end_if_asked), interruptible=True
+        )
         self._ending = Timer(self, self._end_if_asked, daemon=True)
         self._end_reason: str | None = None
         self._rounds = 0
+        # Each is given the messages of every request that counts, which a discarded draft doesn't.
+        self.request_listeners: list[Callable[[list[Message]], object]] = []
+        self._taken_over: list[LLMService] = []
         self._context: LLMContext | None = None  # that of the latest request
         self._own_context: LLMContext | None = None
         # After an interruption the caller has the floor, and their turn's request will carry any
@@ -62,6 +70,17 @@ class LLMService(Service):
         self._last_response: Message | None = None
         self._was_generated_whole = self._has_untold_results = False
         self._left_unanswered: Message | None = None  # where a follow-up was skipped
+
+    @property
+    def allows_drafts(self) -> bool:  # type: ignore[override]
+        """A handler of `on_request` must see no draft, and may want to change the request."""
+        has_handler = bool(self._event_handlers.get("on_request"))
+        return not has_handler and all(each.allows_drafts for each in self._taken_over)
+
+    async def emit_event(self, event: str, *args: Any) -> None:
+        for other in self._taken_over:
+            await other.emit_event(event, *args)
+        await super().emit_event(event, *args)
 
     def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         """Yield the response's text, piece by piece, its tool calls, and any count of tokens."""
@@ -106,8 +125,7 @@ class LLMService(Service):
         self._runner.registered = other._runner.registered
         self.max_tool_rounds = other.max_tool_rounds
         self.tool_time_after_hang_up = other.tool_time_after_hang_up
-        for event in LLMService.event_signatures:
-            self.add_event_handler(event, partial(_relay, other, event))
+        self._taken_over.append(other)
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, LLMContextFrame):
@@ -139,6 +157,11 @@ class LLMService(Service):
                 self._runner.finish_within(self.tool_time_after_hang_up)
         await self.push_frame(frame, direction)
 
+    async def _when_free(self, action: Callable[[], Awaitable[None]]) -> None:
+        """A held reply may mean that the caller is taking a turn, which would cancel this."""
+        await Floor.of(self).wait_until_released()
+        await action()
+
     async def _take_floor(self) -> None:
         self._has_floor = True
         await self._end_if_asked()
@@ -166,7 +189,8 @@ class LLMService(Service):
             return
         assistant = LLMAssistantAggregator.serving(context, self)
         was_speaking, self._has_floor, self._last_response = self._has_floor, True, None
-        await self._end_if_asked()
+        if self._end_reason is not None:
+            await self._when_free(self._end_if_asked)
         if assistant and self.pipeline:
             assistant.request_reached_llm = True
             if was_speaking:  # the model must know what has been heard, or it would say it again
@@ -183,9 +207,12 @@ class LLMService(Service):
         self._last_response, self._left_unanswered = response, None
         self._was_generated_whole = self._has_untold_results = False
         await self.emit_event("on_request", context)
+        self._note_request(context, floor := Floor.of(self))
         await self.push_frame(LLMFullResponseStartFrame(response))
         request = _Response(self, context)
         went_well = await self._consume(request)
+        if request.calls:  # the caller may be about to take back what they asked for
+            await floor.wait_until_released()
         if went_well and request.calls and self._rounds >= self.max_tool_rounds:
             await self.push_error(f"gave up after {self._rounds} tool rounds in one turn")
             went_well = False
@@ -197,6 +224,13 @@ class LLMService(Service):
         if not went_well:
             await self._apologize()
 
+    def _note_request(self, context: LLMContext, floor: Floor) -> None:
+        if floor.draft:
+            floor.draft.note_request(context)
+        for listener in self.request_listeners:
+            tell = partial(listener, [dict(each) for each in context.messages])
+            floor.draft.on_confirm.append(tell) if floor.draft else tell()
+
     def _finish_round(self, round_: Round) -> None:
         if round_.wants_follow_up:
             self._has_untold_results = True
@@ -206,7 +240,9 @@ class LLMService(Service):
             self._left_unanswered = round_.context.messages[-1]
         if round_.end_reason is not None:
             self._end_reason = round_.end_reason
-            self._ending.set(0 if self._has_floor else LAST_TURN)
+            self._ending.set(LAST_TURN)
+            if self._has_floor:
+                self._leaving.set(0)
 
 
 class _Response(Request[str | ToolCall]):
@@ -236,7 +272,3 @@ class _Response(Request[str | ToolCall]):
     def rewind(self) -> bool:
         self.calls.clear()
         return not self._has_text
-
-
-async def _relay(to: LLMService, event: str, _emitter: LLMService, *args: Any) -> None:
-    await to.emit_event(event, *args)

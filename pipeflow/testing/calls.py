@@ -9,7 +9,6 @@ import trio.testing
 from attrs import define, field, frozen
 
 from pipeflow.conversation.aggregator import LLMContextAggregator
-from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.frames import ErrorFrame
 from pipeflow.frames.messages import Message
@@ -169,14 +168,11 @@ class _StandIns:
 
 
 def _record(call: Call, pipeline: Pipeline) -> None:
-    def on_request(context: LLMContext) -> None:
-        call.requests.append(snapshot(context))
-
     def on_tool_result(tool: ToolCall, result: Any) -> None:
         call.tool_calls.append(ToolUse(tool.name, tool.arguments, result))
 
     pipeline.add_event_handler("on_error", call.errors.append)
     for processor in pipeline.processors:
         if isinstance(processor, LLMService):
-            processor.add_event_handler("on_request", on_request)
+            processor.request_listeners.append(call.requests.append)
             processor.add_event_handler("on_tool_result", on_tool_result)

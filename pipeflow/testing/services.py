@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import trio
 
 from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.frames.messages import Message, text_of
 from pipeflow.services.base import ServiceError
@@ -54,7 +56,7 @@ class ScriptedLLM(LLMService):
     """Gives the next of `responses` to each request, or `responses(messages)` if it's a function.
 
     A response is text, a `ToolCall`, an exception to raise, or a list of those in order.
-    It counts each word, and each tool call, as a token.
+    It counts each word, and each tool call, as a token. A discarded draft uses up no response.
     """
 
     def __init__(
@@ -69,14 +71,25 @@ class ScriptedLLM(LLMService):
         self._responses = responses if callable(responses) else iter(_script(responses))
         self._delay, self._token_delay = delay, token_delay
         self.requests: list[list[Message]] = []
+        self._unused: list[Response | None] = []
+
+    def _take_back(self, request: list[Message], response: Response | None) -> None:
+        self.requests[:] = [each for each in self.requests if each is not request]
+        self._unused.append(response)
 
     async def generate(
         self, context: LLMContext
     ) -> AsyncGenerator[str | ToolCall | TokenUsage, None]:
-        self.requests.append(snapshot(context))
-        script = self._responses
-        response = script(self.requests[-1]) if callable(script) else next(script, None)
+        self.requests.append(request := snapshot(context))
+        script, floor = self._responses, Floor.of(self)
+        if callable(script):
+            response: Response | None = script(request)
+        else:
+            response = self._unused.pop() if self._unused else next(script, None)
+        if floor.draft:
+            floor.draft.on_discard.insert(0, partial(self._take_back, request, response))
         if response is None:
+            await floor.wait_until_released()
             problem = f"the script has no response for request {len(self.requests)}"
             raise ServiceError(problem, fatal=True)
         read, written = sum(len(text_of(each).split()) for each in context.messages), 0

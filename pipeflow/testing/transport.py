@@ -53,9 +53,11 @@ class SimulatedOutput(BaseOutputTransport):
         self._note_reply()
 
     async def clear_audio(self, unheard: float) -> None:
-        self.end_reply()
-        self._audio.clear()
+        unplayed = len(speech.silence(max(self._audio_ends - trio.current_time(), 0)))
+        del self._audio[max(len(self._audio) - unplayed, 0) :]
         self._audio_ends = 0.0
+        if not self.in_reply:  # or else it is only being held
+            self.end_reply()
 
     async def push_frame(
         self, frame: Frame, direction: FrameDirection = FrameDirection.DOWNSTREAM

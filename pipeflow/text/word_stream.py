@@ -39,8 +39,10 @@ class SpokenWordSplitter(WordSplitter):
     _unsayable = ""
 
     def feed(self, text: str) -> list[str]:
-        pieces = []
-        for word in super().feed(text):
+        pieces, words = [], super().feed(text)
+        if (word := self._held.rstrip()) and word != self._held and "<" not in word:
+            words, self._held = [*words, word], self._held[len(word) :]  # a space ends it too
+        for word in words:
             piece = self._unsayable + word
             can_wait = len(piece) < MAX_PIECE_LENGTH
             if can_wait and (

@@ -1,5 +1,6 @@
 """The base class of outputs: plays in real time, and reports what has been heard."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -69,7 +70,7 @@ class BaseOutputTransport(ReplyOutput):
         self._lead = lead
         self._playback = Playback(self._bytes_per_second, latency)
         self._outbox: deque[tuple[Frame, FrameDirection]] = deque()
-        self._speaking = self._playing = False
+        self._speaking = self._playing = self._is_to_hold = False
         self._nap = trio.CancelScope()
         self._to_clear = 0.0
         self._interruptions = 0
@@ -110,6 +111,22 @@ class BaseOutputTransport(ReplyOutput):
         """The words that were waiting here to be heard when the last interruption came."""
         return self._playback.cut_text
 
+    def is_speaking(self) -> bool:
+        return self._speaking
+
+    @property
+    def rest_of_sentence(self) -> str:
+        return self._playback.rest_of_sentence
+
+    def hold(self, is_held: bool) -> None:
+        self._is_to_hold, playback = is_held, self._playback
+        if is_held and not playback.is_held:
+            self._take_back(now := trio.current_time())
+            self._post(playback.hold(now, 2 * self.num_channels))
+        elif not (is_held or self.interruption_pending):  # what that drops must not play first
+            playback.is_held = False
+        self._keep_playing(even_for_cues=True)
+
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         playback, now = self._playback, trio.current_time()
         if isinstance(frame, CancelFrame):
@@ -117,6 +134,7 @@ class BaseOutputTransport(ReplyOutput):
             return await self._clear()
         if isinstance(frame, InterruptionFrame):
             self.cut_off()
+            playback.is_held = self._is_to_hold
             self._keep_playing()
             return await self._report([])
         if isinstance(frame, StartFrame) and self.pipeline:
@@ -131,27 +149,35 @@ class BaseOutputTransport(ReplyOutput):
             if isinstance(frame, _ENDS_AUDIO) and not getattr(frame, "continues", False):
                 playback.add_audio(self._converter.flush())
             playback.add(frame)
-        self._keep_playing()
+        self._keep_playing(even_for_cues=playback.is_held)
         await self._report(playback.release(now))
         while (excess := playback.unheard(now) - MOST_BUFFERED) > TOLERANCE and frame.interruptible:
             await trio.sleep(excess + self._lead)
             now = trio.current_time()
 
-    def cut_off(self) -> None:
-        now = trio.current_time()
+    def _take_back(self, now: float) -> None:
+        """Whatever has been written and not heard is to be cleared."""
         self._interruptions += 1
         for listener in self.on_cut:
             listener()
         timeline = self._playback.timeline
         self._to_clear += max(timeline.written - timeline.position(now), 0)
+
+    def cut_off(self) -> None:
+        self._take_back(now := trio.current_time())
         self._converter.reset()
         self._outbox = deque(item for item in self._outbox if not item[0].interruptible)
         self._post(self._playback.interrupt(now))
 
-    def _keep_playing(self) -> None:
+    def _keep_playing(self, *, even_for_cues: bool = False) -> None:
+        playback = self._playback
         if self._playing:
             self._nap.cancel()
-        elif self._playback.unwritten or self._to_clear:
+        elif (
+            playback.unwritten
+            or self._to_clear
+            or (even_for_cues and (playback.has_backlog or self._outbox))
+        ):
             self._playing = True
             self.start_task(self._play)
 
@@ -169,6 +195,11 @@ class BaseOutputTransport(ReplyOutput):
             elif playback.timeline.is_playing(now) and not self.interruption_pending:
                 with self.working(has_own_timeout=True):
                     await self._sleep_until(min(write_at, playback.next_cue_at()))
+            elif playback.is_held and playback.has_backlog and not self.interruption_pending:
+                await self._report([])
+                with self.working(has_own_timeout=True):
+                    if playback.is_held and not self._to_clear:
+                        await self._sleep_until(math.inf)
             else:
                 self._playing = False
                 return await self._report([])

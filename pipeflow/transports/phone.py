@@ -20,7 +20,6 @@ from pipeflow.transports.line import Line
 from pipeflow.transports.remote import RemoteTransport
 
 SAMPLE_RATE = 8000
-MOST_KEYS = 64
 
 _OWN_MARK = re.compile(r"pipeflow-([0-9]{1,12})")
 
@@ -58,35 +57,3 @@ class PhoneTransport(RemoteTransport):
 
     def send_mark(self, number: int) -> None:
         self.send_named_mark(f"pipeflow-{number}")
-
-
-class DTMFAggregator(FrameProcessor):
-    """Makes a user turn, such as `Keypad: 1234#`, of the keys up to `#` or a pause of `timeout`.
-
-    It goes before the user aggregator. The first key interrupts the bot.
-    """
-
-    handles = (InputDTMFFrame,)
-
-    def __init__(
-        self, timeout: float = 3.0, prefix: str = "Keypad: ", *, name: str | None = None
-    ) -> None:
-        super().__init__(name=name)
-        self._timeout, self._prefix, self._keys = timeout, prefix, ""
-        self._pause = Timer(self, self._flush, daemon=True)
-
-    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
-        if isinstance(frame, InputDTMFFrame):
-            if not self._keys:
-                await self.push_frame(InterruptionFrame())
-            self._keys += frame.digit
-            self._pause.set(self._timeout)
-        await self.push_frame(frame, direction)
-        if isinstance(frame, EndFrame) or self._keys.endswith("#") or len(self._keys) >= MOST_KEYS:
-            await self._flush()
-
-    async def _flush(self) -> None:
-        keys, self._keys = self._keys, ""
-        self._pause.cancel()
-        if keys:
-            await self.push_frame(InputTextRawFrame(self._prefix + keys))

@@ -10,7 +10,7 @@ import math
 from collections import deque
 from typing import TypeVar
 
-from pipeflow.conversation.hearing import PlayMark
+from pipeflow.conversation.hearing import Checkpoint, PlayMark
 from pipeflow.frames import (
     EndFrame,
     Frame,
@@ -26,10 +26,14 @@ from pipeflow.frames import (
     TTSWordTimingFrame,
     UserTextFrame,
 )
+from pipeflow.text.sentences import SentenceSplitter
 from pipeflow.transports.sentence import SpokenSentence
 from pipeflow.transports.timeline import TOLERANCE, Timeline
 
 F = TypeVar("F", bound=Frame)
+
+# How far back a held reply may go, to begin a word again.
+LONGEST_WORD = 1.0
 
 _CLOSES_REPLY = LLMFullResponseEndFrame | TTSStoppedFrame
 
@@ -39,8 +43,9 @@ class Playback:
         self._bytes_per_second = bytes_per_second
         self.timeline = Timeline(latency)
         self.unwritten = bytearray()
-        self.in_reply = False
         self.cut_text = ""
+        self.in_reply = self.is_held = False
+        self._taken = bytearray()  # the latest audio to be written, in case it must be again
         self.hears_unspoken_text = True
         self._in_speech = False
         self._plain_text, self._is_adopted = "", False
@@ -117,14 +122,43 @@ class Playback:
     def take_audio(self, most: int) -> bytes:
         audio = bytes(self.unwritten[:most])
         del self.unwritten[:most]
+        self._taken += audio
         return audio
 
     def wrote(self, size: int, began: float, ended: float) -> None:
         self._written += size
         self.timeline.wrote(self._written / self._bytes_per_second, began, ended)
+        oldest = self.timeline.position(ended) - LONGEST_WORD
+        del self._taken[: -max(self._written - int(oldest * self._bytes_per_second), 1)]
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._cues or self.unwritten)
+
+    @property
+    def rest_of_sentence(self) -> str:
+        cue = self._cues[0] if self._cues else None
+        rest = cue.rest if isinstance(cue, SpokenSentence) else ""
+        return next(iter(SentenceSplitter().feed(rest)), rest)  # an utterance may have several
+
+    def hold(self, now: float, frame_size: int) -> list[Frame]:
+        """Release what was heard, and go back to the start of the word that is being said."""
+        released, position = self.release(now), self.timeline.position(now)
+        if self._cues and isinstance(sentence := self._cues[0], SpokenSentence):
+            position = min(max(sentence.heard_until, position - LONGEST_WORD), position)
+        taken = self._queued - len(self.unwritten)
+        kept_from = -((len(self._taken) - taken) // frame_size)
+        frames = max(round(position * self._bytes_per_second / frame_size), kept_from)
+        self._written = min(frames * frame_size, taken)
+        cut = len(self._taken) - (taken - self._written)
+        self.unwritten[:0] = self._taken[cut:]
+        del self._taken[cut:]
+        self.timeline.clear(now, self._written / self._bytes_per_second)
+        self.is_held = True
+        return released
 
     def next_write_at(self, lead: float) -> float:
-        return self.timeline.due_until - lead if self.unwritten else math.inf
+        return self.timeline.due_until - lead if self.unwritten and not self.is_held else math.inf
 
     def next_cue_at(self) -> float:
         """The clock time of the next cue, or of the end of what was written if that is sooner."""
@@ -134,6 +168,9 @@ class Playback:
         return self.timeline.time_of(cue[0] if cue else None)
 
     def release(self, now: float) -> list[Frame]:
+        return [] if self.is_held else self._release(now)
+
+    def _release(self, now: float) -> list[Frame]:
         position = self.timeline.position(now) + TOLERANCE
         released: list[Frame] = []
         while self._cues:
@@ -147,6 +184,8 @@ class Playback:
                 break
             elif isinstance(mark := cue[1], PlayMark):
                 mark.played, self._last_mark = math.inf, (cue[0], mark)
+            elif isinstance(checkpoint := cue[1], Checkpoint):
+                checkpoint.reached()
             else:
                 released += self._passing(cue[1])
             self._cues.popleft()
@@ -166,10 +205,11 @@ class Playback:
         survivors = [cue[1] for cue in self._cues if isinstance(cue, tuple)]
         self._cues = deque((0, frame) for frame in survivors if not frame.interruptible)
         self.unwritten.clear()
+        self._taken.clear()
         self.timeline.clear(now)
         self._queued = self._written = 0
         self._unclaimed_from, self._in_speech = None, False
-        return [frame for frame in released + self.release(now) if not frame.interruptible]
+        return [frame for frame in released + self._release(now) if not frame.interruptible]
 
     def _close_reply(self, *, interrupted: bool = False) -> list[Frame]:
         was_open, self.in_reply, self._awaits_closing_frame = self.in_reply, False, False

@@ -13,7 +13,7 @@ class SpokenSentence:
         self.is_open = True
         self._text = text
         self._taken = 0  # characters
-        self._start = start
+        self._start = self.heard_until = start
         self._aligner: WordAligner | None = None
         self._words: deque[tuple[float, str]] = deque()
 
@@ -48,7 +48,7 @@ class SpokenSentence:
 
     def take_words_before(self, position: float) -> Iterator[str]:
         while self._words and self._words[0][0] <= position:
-            word = self._words.popleft()[1]
+            self.heard_until, word = self._words.popleft()
             self._taken += len(word)
             yield word
 

@@ -97,10 +97,11 @@ class Timeline:
                 pass
             self.latency = max(now - mark.due, 0.0)
 
-    def clear(self, now: float) -> None:
+    def clear(self, now: float, position: float = 0.0) -> None:
+        """Take back all that was written after `position`."""
         self._stretches.clear()
         self._marks.clear()
-        self.written = self._marked = 0.0
+        self.written = self._marked = position
         self.due_until = min(self.due_until, now - self.latency)
 
     @property

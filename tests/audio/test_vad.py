@@ -27,7 +27,7 @@ def changes_by_window(vad, levels):
 
 def test_speech_starts_and_stops_after_the_set_times():
     vad = LevelVAD(start_after=0.064, stop_after=0.1)
-    assert changes_by_window(vad, [0, 1, 1, 1, 0, 0, 0, 0, 0]) == {2: True, 7: False}
+    assert changes_by_window(vad, [0, 1, 1, 1, 0, 0, 0, 0, 0]) == {2: True, 6: False}
 
 
 def test_zero_delays_follow_each_window():
@@ -38,13 +38,13 @@ def test_zero_delays_follow_each_window():
 def test_brief_sounds_and_brief_gaps_change_nothing():
     vad = LevelVAD()
     assert vad.feed(windows(*[1, 1, 0] * 5), 16000, 1) == []
-    assert vad.feed(windows(1, 1, 1, *[0, 0, 0, 0, 0, 0, 1] * 5), 16000, 1) == [True]
+    assert vad.feed(windows(1, 1, 1, *[0, 0, 0, 0, 0, 1] * 5), 16000, 1) == [True]
     assert vad.speaking
 
 
 def test_score_just_under_the_threshold_keeps_speech_but_starts_none():
     levels = [0.7] * 10 + [0.9] * 3 + [0.7] * 10 + [0.5] * 7
-    assert changes_by_window(LevelVAD(threshold=0.8), levels) == {12: True, 29: False}
+    assert changes_by_window(LevelVAD(threshold=0.8), levels) == {12: True, 28: False}
 
 
 @given(size=st.integers(50, 70000))

@@ -209,7 +209,7 @@ async def test_a_result_is_told_after_a_cough_though_the_bot_has_spoken_since_th
 
 
 @pytest.mark.parametrize("has_tools", [False, True])
-async def test_a_cough_over_a_lead_in_does_not_lose_the_action(has_tools):
+async def test_a_cough_that_cuts_a_lead_in_does_not_lose_the_action(has_tools):
     async def script(caller):
         await caller.type("Book it")
         await caller.wait(2.5)
@@ -219,7 +219,9 @@ async def test_a_cough_over_a_lead_in_does_not_lose_the_action(has_tools):
     lead_in = ["Sure. I will book that", ToolCall("book")]
     llm = ScriptedLLM([lead_in, ToolCall("book"), "Booked."], token_delay=1)
     llm.register_function("book", takes(0))
-    call = await simulate_call(make_agent(llm, tools=named("book") if has_tools else []), script)
+    call = await simulate_call(
+        make_agent(llm, tools=named("book") if has_tools else [], pause_on_sound=False), script
+    )
     assert call.heard == (["Sure.", "Booked."] if has_tools else ["Sure."])
 
 

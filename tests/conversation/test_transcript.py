@@ -136,7 +136,7 @@ async def test_a_reply_is_kept_as_far_as_it_was_heard(place, ending, autojump_cl
 async def test_a_cough_starts_no_turn(place):
     cough = [STARTED, Pause(0.2), STOPPED]
     frames = [*cough, Pause(3), *spoken("Hours?"), Pause(0.5), *cough, Pause(9), *cough]
-    transcript = await transcribed(place, ["Lost.", "Nine to five."], frames, delay=1)
+    transcript = await transcribed(place, ["Nine to five."], frames, delay=1)
     assert (transcript.started, transcript.turns) == ([1], [("Hours?", "Nine to five.", False)])
 
 
@@ -233,9 +233,9 @@ async def test_a_slow_or_broken_handler_neither_delays_the_call_nor_loses_a_turn
 
 async def test_it_works_in_no_pipeline():
     transcript = Transcript()
-    for frame in [*spoken("a"), *spoken("b"), TTSTextFrame("Yes."), EndFrame()]:
+    for frame in [*spoken("x"), *spoken("b"), TTSTextFrame("Yes."), EndFrame()]:
         await transcript.process_frame(frame, FrameDirection.DOWNSTREAM)
-    assert transcript.turns == [("a", "", False), ("b", "Yes.", False)]
+    assert transcript.turns == [("x", "", False), ("b", "Yes.", False)]
 
 
 def by_speaker(lines):

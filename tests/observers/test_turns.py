@@ -46,7 +46,7 @@ async def test_a_turn_lasts_from_its_first_sound_to_the_next_turn(first, ending,
 
 async def test_it_needs_no_aggregator_and_no_output():
     tracker, events = tracking()
-    frames = [TranscriptionFrame("a"), Pause(1), TranscriptionFrame("b"), Pause(2)]
+    frames = [TranscriptionFrame("x"), Pause(1), TranscriptionFrame("b"), Pause(2)]
     await run_frames(FrameProcessor(), frames, observers=[tracker])
     assert events == [1, (1, 1, False), 2, (2, 2, False)]
 

@@ -93,7 +93,7 @@ async def test_only_an_answer_to_words_has_a_delay():
 
 async def test_words_with_no_speaking_signals_start_the_wait():
     [(total, _)] = delays(await measured(TIMES, [Pause(3), TranscriptionFrame("Hi")]))
-    assert total == 1.2
+    assert total == 0.9  # the silence passes while the answer is being made
 
 
 async def test_a_stream_is_timed_from_the_pause_and_all_its_audio_is_counted():

@@ -12,6 +12,7 @@ from attrs import define, evolve, field
 
 from pipeflow.bridge import run_asyncio, run_blocking
 from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.calls import (
     RUNNING,
     ToolCall,
@@ -121,6 +122,7 @@ class ToolRunner:
         response["tool_calls"] = [as_message_part(each.call) for each in started]
         context.add_messages([response, *(each.message for each in started)])
         self._running += started
+        Floor.of(self._host).note_tool(len(started))
         for each in started:
             self._host.start_task(self._run, each)
 
@@ -152,6 +154,7 @@ class ToolRunner:
         finally:
             running.store(result)
             self._running.remove(running)
+            Floor.of(host).note_tool(-1)
         round_.grant(running.wishes)
         round_.unfinished -= 1
         if not round_.unfinished:

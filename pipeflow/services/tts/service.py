@@ -8,6 +8,7 @@ from typing import Any
 import trio
 
 from pipeflow.channels import Sink
+from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.sentences import PAUSE, FlushOnPause, Sentences
 from pipeflow.frames import (
     EndFrame,
@@ -90,7 +91,9 @@ class TTSService(Service):
             self._loose_text.cancel()
             self._pieces.in_response = self._in_speech = self._has_failed = False
         elif isinstance(frame, TTSSpeakFrame):
-            return await self._say(frame.text)
+            end = Floor.of(self).protect(self) if frame.uninterruptible and self.pipeline else None
+            await self._say(frame.text)
+            return await self.push_frame(end) if end else None
         elif isinstance(frame, TTSUpdateSettingsFrame):
             await self._apply_settings(frame.settings)
         elif direction is FrameDirection.UPSTREAM or isinstance(

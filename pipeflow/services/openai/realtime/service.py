@@ -57,6 +57,9 @@ class OpenAIRealtimeService(HostedService, LLMService):
     speaks = True
     setting_names = ("model", "voice", "language", "vocabulary", "transcription_model", "extra")
 
+    # It has a head start of its own, and its server takes any sound for a turn.
+    answers_drafts = allows_pauses = False
+
     def __init__(
         self,
         model: str = "gpt-realtime-2.1",

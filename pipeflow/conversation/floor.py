@@ -1,0 +1,171 @@
+"""The bot's side of turn taking: what it is doing, and holding its reply back."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Literal
+
+import trio
+from attrs import define, field
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.hearing import Checkpoint, ReplyOutput
+from pipeflow.frames import Frame, ReplyEndFrame, TextFrame
+from pipeflow.runtime.processor import FrameProcessor
+
+if TYPE_CHECKING:
+    from pipeflow.runtime.pipeline import Pipeline
+
+Mute = Literal["greeting", "tools", "bot"]
+
+WORDS_KEPT = 60
+
+
+@define(eq=False)
+class Draft:
+    """A request made before its turn was over. Nothing comes of it unless it is confirmed."""
+
+    interruptions: int
+    on_confirm: list[Callable[[], object]] = field(factory=list)
+    on_discard: list[Callable[[], object]] = field(factory=list)
+    _asked: object = None
+
+    def note_request(self, context: LLMContext) -> None:
+        self._asked = self._asked or _snapshot(context)
+
+    def still_fits(self, context: LLMContext) -> bool:
+        return self._asked is None or self._asked == _snapshot(context)
+
+
+def _snapshot(context: LLMContext) -> object:
+    return [dict(each) for each in context.messages], list(context.tools), dict(context.settings)
+
+
+class Floor:
+    """One for each pipeline. Stages call it directly, so that a hold takes effect in one step."""
+
+    def __init__(self, pipeline: "Pipeline | None") -> None:
+        self._pipeline = pipeline
+        processors = pipeline.processors if pipeline else []
+        self.output = next((each for each in processors if isinstance(each, ReplyOutput)), None)
+        first = next((each for each in processors if each.takes_text_as_input), None)
+        self._repliers = pipeline.processors_after(first) if pipeline and first else processors
+        self.draft: Draft | None = None
+        self.tools_running = self.replies_ended = 0
+        self.had_turn = False
+        self.changed_at = -math.inf  # when a reply or a tool last ended
+        # Each is called when `is_protected` changes.
+        self.listeners: list[Callable[[], object]] = []
+        self._holders: set[object] = set()
+        self._released = trio.Event()
+        self._notices: set[object] = set()
+        self._heard: deque[str] = deque(maxlen=WORDS_KEPT)
+        self._is_reply_over = False
+        if self.output:
+            self.output.listeners += (self._note_heard,)
+
+    @staticmethod
+    def of(processor: FrameProcessor) -> "Floor":
+        if (pipeline := processor.pipeline) is None:
+            return Floor(None)
+        shared = pipeline._run.shared
+        floor: Floor = shared.get(Floor) or shared.setdefault(Floor, Floor(pipeline))
+        return floor
+
+    @property
+    def is_quiet(self) -> bool:
+        return not self._pipeline or self._pipeline.is_quiet(self._repliers)
+
+    @property
+    def is_replying(self) -> bool:
+        """Whether a reply is being made or played, on an output that could hold it."""
+        return self.output is not None and not self.is_quiet
+
+    @property
+    def can_pause(self) -> bool:
+        return all(each.allows_pauses for each in self._repliers)
+
+    @property
+    def is_audible(self) -> bool:
+        return bool(self.output and self.output.is_speaking)
+
+    @property
+    def is_protected(self) -> bool:
+        return bool(self._notices)
+
+    @property
+    def heard(self) -> str:
+        """The end of what has been heard of the latest reply."""
+        return "".join(self._heard)
+
+    @property
+    def coming(self) -> str:
+        return self.output.rest_of_sentence if self.output else ""
+
+    def is_muted(self, during: Collection[Mute]) -> bool:
+        is_greeting = not (self.had_turn or self.replies_ended)
+        return (
+            ("bot" in during and self.is_audible)
+            or ("tools" in during and self.tools_running > 0)
+            or ("greeting" in during and is_greeting and self.is_replying)
+        )
+
+    async def wait_until_quiet(self) -> None:
+        if self._pipeline:
+            await self._pipeline.wait_until_quiet(self._repliers)
+
+    def hold(self, holder: object) -> None:
+        """Until `release`, no more is played and no tool starts."""
+        self._holders.add(holder)
+        if self.output:
+            self.output.hold(True)
+
+    def release(self, holder: object) -> None:
+        if holder in self._holders:
+            self._holders.remove(holder)
+            if self.output and not self._holders:
+                self.output.hold(False)
+            self._released.set()
+
+    async def wait_until_released(self) -> None:
+        while self._holders:
+            if self._released.is_set():
+                self._released = trio.Event()
+            await self._released.wait()
+
+    def note_tool(self, change: int) -> None:
+        self.tools_running += change
+        self.changed_at = trio.current_time()
+
+    def protect(self, host: FrameProcessor) -> Frame:
+        """Let no caller interrupt until the frame that this returns has been played."""
+        self._notices.add(notice := object())
+        self._tell_listeners()
+
+        def end() -> None:
+            if notice in self._notices:
+                self._notices.remove(notice)
+                self._tell_listeners()
+
+        async def end_if_lost() -> None:
+            try:
+                await self.wait_until_quiet()
+            finally:
+                end()
+
+        host.start_task(end_if_lost, daemon=True, interruptible=True)
+        return Checkpoint(end)
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def _note_heard(self, frame: Frame) -> None:
+        if isinstance(frame, ReplyEndFrame):
+            self.replies_ended += 1
+            self.changed_at, self._is_reply_over = trio.current_time(), True
+        elif isinstance(frame, TextFrame):
+            if self._is_reply_over:
+                self._heard.clear()
+            self._heard.append(frame.text)
+            self._is_reply_over = False

@@ -1,0 +1,55 @@
+"""The settings of turn taking, and the detector that says whether a caller has finished."""
+
+from collections.abc import Awaitable, Iterable
+from typing import Any, ClassVar, get_args
+
+from attrs import define, field
+from attrs.validators import ge, gt, instance_of, optional
+
+from pipeflow.conversation.aggregator import AggregatorParams
+from pipeflow.conversation.floor import Mute
+from pipeflow.text.intent import sounds_unfinished
+
+
+class TurnDetector:
+    """Judges by the last words. A subclass may be async, and may listen to the audio."""
+
+    # How much of the turn's latest audio `is_finished` is given, as 16-bit mono PCM at 16 kHz.
+    audio_seconds: ClassVar[float] = 0.0
+
+    async def setup(self) -> None:
+        """Runs before the call starts."""
+
+    def is_finished(self, text: str, audio: bytes) -> bool | Awaitable[bool]:
+        return not sounds_unfinished(text)
+
+
+def _mutes(during: Iterable[Any]) -> frozenset[Mute]:
+    given: frozenset[Any] = frozenset([during] if isinstance(during, str) else during)
+    if unknown := given - set(get_args(Mute)):
+        raise ValueError(f"mute takes any of {get_args(Mute)}, not {sorted(unknown)}")
+    return given
+
+
+@define
+class LLMUserAggregatorParams(AggregatorParams):
+    """How the user aggregator stores text, and the settings of turn taking."""
+
+    # Seconds from user-stopped, which itself comes after the voice detector's own pause.
+    end_of_turn_silence: float = field(default=0.3, validator=ge(0))
+    # How long speech that has had no final transcript may keep the turn waiting for one.
+    transcript_timeout: float = field(default=1.0, validator=ge(0))
+    # In place of `end_of_turn_silence`, when the detector says that more is to come.
+    unfinished_silence: float = field(default=1.8, validator=ge(0))
+    turn_detector: TurnDetector = field(factory=TurnDetector, validator=instance_of(TurnDetector))
+    # Requests that may be made for a turn before it is over. Zero turns answering early off.
+    early_answers: int = field(default=3, validator=ge(0))
+    # False makes any sound interrupt the bot or, with a higher minimum of words, be played over.
+    pause_on_sound: bool = True
+    min_words_to_interrupt: int = field(default=1, validator=ge(1))
+    mute: frozenset[Mute] = field(default=frozenset(), converter=_mutes)
+    # Seconds after a key at which the digits so far are a turn.
+    keypad_pause: float = field(default=2.0, validator=ge(0))
+    idle_timeout: float | None = field(default=None, validator=optional(gt(0)))
+    # How many of the latest pictures the context keeps. A note takes the place of each older one.
+    recent_pictures: int = field(default=3, validator=ge(1))
