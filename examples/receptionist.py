@@ -26,12 +26,12 @@ from pipeflow.services.cartesia import CartesiaTTSService
 from pipeflow.services.deepgram import DeepgramSTTService
 from pipeflow.services.openai import OpenAILLMService
 from pipeflow.transports.base import Transport
-from pipeflow.transports.phone import DTMFAggregator
 
 FRONT_DESK = os.getenv("FRONT_DESK", "+15555550123")
-GREETING = "Harbour Dental. Please say or key in your patient number and PIN."
+GREETING = "Harbour Dental. Please say or key in your patient number."
 STYLE = "You answer the phone at Harbour Dental. Speak in one or two short sentences."
-BEFORE_CHECK = f"{STYLE} Get the caller's patient number and PIN, and check them."
+BEFORE_CHECK = f"{STYLE} Get the caller's patient number, and check it. Never ask for their PIN."
+ASK_FOR_PIN = "Now key in your PIN."
 MOST_TRIES = 3
 
 
@@ -56,8 +56,14 @@ class Reception:
     memory: CallerMemory
     tries: int = 0
 
-    async def check_identity(self, patient_number: str, pin: str, ctx: ToolContext) -> str:
-        """Check who is calling. Give both as digits only."""
+    @tool(timeout=60)
+    async def check_identity(self, patient_number: str, ctx: ToolContext) -> str:
+        """Check who is calling. Give the number as digits only. This asks for the PIN itself."""
+        with self.transport.secret_keys() as keys:  # so the model never has it
+            await ctx.say(ASK_FOR_PIN)
+            pin = await keys.read(4)
+        if pin is None:
+            raise ToolError("They keyed in no PIN.")
         self.tries += 1
         patient = patients.get(patient_number)
         # Counted for the patient too, or calling again would buy more guesses.
@@ -68,9 +74,9 @@ class Reception:
                 patient.wrong_pins += 1
             raise ToolError("That number and PIN do not match.")
         patient.wrong_pins = 0
-        await self.memory.identify(patient_number, save_earlier_turns=False)  # they hold the PIN
+        await self.memory.identify(patient_number)
         tools = [self.appointments, self.book, self.front_desk, hang_up]
-        ctx.hand_over(f"{STYLE} The caller is {patient.name}. Never repeat their PIN.", tools)
+        ctx.hand_over(f"{STYLE} The caller is {patient.name}.", tools)
         return "verified"
 
     async def appointments(self) -> dict[str, list[str]]:
@@ -105,7 +111,7 @@ async def agent(transport: Transport) -> None:
     tools = [reception.check_identity, reception.front_desk, hang_up]
     context = LLMContext([{"role": "system", "content": BEFORE_CHECK}], tools=tools)
     user, assistant = LLMContextAggregatorPair(context)
-    listening = [transport.input(), DTMFAggregator(), DeepgramSTTService(), user]
+    listening = [transport.input(), DeepgramSTTService(), user]
     tts = CartesiaTTSService(os.environ["CARTESIA_VOICE"])
     answering = [memory, OpenAILLMService(), tts, transport.output(), assistant]
     async with open_pipeline([*listening, *answering]) as pipeline:

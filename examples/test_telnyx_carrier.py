@@ -9,11 +9,10 @@ from telnyx_carrier import add_telnyx
 from websockets.exceptions import InvalidStatus
 from websockets.trio.client import connect
 
-from pipeflow import TTSSpeakFrame, open_pipeline
+from pipeflow import LLMUserAggregator, TTSSpeakFrame, open_pipeline
 from pipeflow.server import CallApp
 from pipeflow.testing import ScriptedTTS
 from pipeflow.transports.base import Transport
-from pipeflow.transports.phone import DTMFAggregator
 
 START = {"call_control_id": "v3:1", "from": "+15555550100", "media_format": {"encoding": "PCMU"}}
 
@@ -24,7 +23,7 @@ async def test_a_key_cuts_off_the_greeting_and_a_call_needs_a_token() -> None:
 
     async def agent(transport: Transport) -> None:
         callers.append(transport.call.caller)
-        stages = [transport.input(), DTMFAggregator(), ScriptedTTS(), transport.output()]
+        stages = [transport.input(), LLMUserAggregator(), ScriptedTTS(), transport.output()]
         async with open_pipeline(stages) as pipeline:
             await pipeline.queue_frame(TTSSpeakFrame("Press one. " * 20))
             await pipeline.wait()

@@ -222,7 +222,11 @@ class LLMUserAggregator(LLMContextAggregator):
 
     def _may_draft(self) -> bool:
         params, pipeline = self._params, self.pipeline
-        if params.custom_append_callback or not params.accumulate_text_parts or self._pictures.waiting:
+        if (
+            params.custom_append_callback
+            or not params.accumulate_text_parts
+            or self._pictures.waiting
+        ):
             return False
         if not (pipeline and self._floor.output and self._assistant) or self.is_ending:
             return False

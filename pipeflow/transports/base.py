@@ -1,6 +1,7 @@
 """A transport is one call's input and output."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
 from attrs import define, field
@@ -8,6 +9,7 @@ from attrs import define, field
 from pipeflow.runtime.events import EventEmitter
 from pipeflow.transports.input import BaseInputTransport
 from pipeflow.transports.output import BaseOutputTransport
+from pipeflow.transports.secret import SecretKeys
 from pipeflow.transports.transfer import (
     Say,
     Switchboard,
@@ -61,6 +63,19 @@ class Transport(EventEmitter):
         if self._end_reason or pipeline is None:
             return self._end_reason
         return pipeline.end_reason or ("hang_up" if pipeline._run.hung_up else None)
+
+    @contextmanager
+    def secret_keys(self) -> Iterator[SecretKeys]:
+        """Meanwhile the caller's keys go to this block alone, and their audio is muted."""
+        if (earlier := self._input.secret) and not earlier.is_over:
+            raise RuntimeError("another secret is being collected on this call")
+        keys = self._input.secret = SecretKeys()
+        if self.end_reason:
+            keys.end()
+        try:
+            yield keys
+        finally:
+            keys.end()
 
     def note_end(self, reason: str) -> None:
         """The first reason stands."""

@@ -16,6 +16,7 @@ from pipeflow.frames import (
     UserStoppedSpeakingFrame,
 )
 from pipeflow.runtime.processor import FrameProcessor, FrameTypes
+from pipeflow.transports.secret import SecretKeys
 
 # Longer chunks are cut up, so that a speaking signal stays close to the audio it is about.
 LONGEST_CHUNK = 0.1
@@ -38,6 +39,7 @@ class BaseInputTransport(FrameProcessor):
         self.announce: Callable[[str], Awaitable[None]] | None = None
         self._capturing = trio.CancelScope()
         self._is_connected = False
+        self.secret: SecretKeys | None = None
 
     async def capture(self) -> None:
         """Call `push_audio` until the call ends, and `hang_up` if the caller ends it."""
@@ -52,9 +54,17 @@ class BaseInputTransport(FrameProcessor):
             self._capturing = self.start_task(self.capture, daemon=True)
         elif isinstance(frame, EndFrame):
             self._capturing.cancel()
+        if self.secret and isinstance(frame, HangUpFrame):
+            self.secret.end()
         if isinstance(frame, StartFrame | HangUpFrame):
             self.start_task(self._announce, isinstance(frame, StartFrame))
         await self.push_frame(frame, direction)
+
+    async def push_frame(
+        self, frame: Frame, direction: FrameDirection = FrameDirection.DOWNSTREAM
+    ) -> None:
+        if screened := self.secret.screen(frame) if self.secret else frame:
+            await super().push_frame(screened, direction)
 
     async def cleanup(self) -> None:
         await self._announce(False)

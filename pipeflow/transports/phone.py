@@ -6,15 +6,8 @@ from binascii import a2b_base64, b2a_base64
 from pipeflow.audio import mulaw
 from pipeflow.audio.vad import VAD
 from pipeflow.frames import (
-    EndFrame,
-    Frame,
-    FrameDirection,
     InputDTMFFrame,
-    InputTextRawFrame,
-    InterruptionFrame,
 )
-from pipeflow.runtime.processor import FrameProcessor
-from pipeflow.runtime.timer import Timer
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.line import Line
 from pipeflow.transports.remote import RemoteTransport

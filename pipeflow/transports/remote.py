@@ -143,7 +143,8 @@ class _Input(BaseInputTransport):
     def deliver(self, frame: Frame) -> None:
         if self._early is None:
             assert self._runtime_stage is not None
-            self._runtime_stage.send(frame, DOWNSTREAM)
+            if screened := self.secret.screen(frame) if self.secret else frame:
+                self._runtime_stage.send(screened, DOWNSTREAM)
         elif len(self._early) < MOST_EARLY_FRAMES or isinstance(frame, HangUpFrame):
             self._early.append(frame)
         else:

@@ -12,15 +12,13 @@ from lines import FakeLine
 from pipeflow import (
     InputAudioRawFrame,
     InputDTMFFrame,
-    InputTextRawFrame,
     LLMContext,
     LLMContextAggregatorPair,
     TTSSpeakFrame,
     open_pipeline,
 )
-from pipeflow.testing import Pause, ScriptedTTS, run_frames
+from pipeflow.testing import ScriptedTTS
 from pipeflow.transports.base import CallInfo
-from pipeflow.transports.phone import DTMFAggregator
 from pipeflow.transports.twilio import TwilioTransport
 
 GOODBYE = "Thanks for calling, goodbye."
@@ -196,14 +194,3 @@ async def test_an_applications_own_twiml_gives_its_parameters(autojump_clock):
     transport = TwilioTransport(FakeLine(), CallInfo(), None)
     transport.line.on_message(json.dumps(start({"team": "sales"})))
     assert transport.call == CallInfo(parameters={"team": "sales"}, carrier_id=CALL)
-
-
-async def test_keys_become_a_turn_at_the_hash_a_pause_or_the_end(autojump_clock):
-    def keys(text):
-        return map(InputDTMFFrame, text)
-
-    frames = [*keys("12#"), Pause(1), *keys("3"), Pause(2), *keys("4"), Pause(5), *keys("5")]
-    run = await run_frames([DTMFAggregator()], frames)
-    turns = [each.text for each in run.downstream.of(InputTextRawFrame)]
-    assert turns == ["Keypad: 12#", "Keypad: 34", "Keypad: 5"]
-    assert run.downstream.times_of(InputTextRawFrame) == [0, 6, 8]
