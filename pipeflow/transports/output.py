@@ -111,6 +111,7 @@ class BaseOutputTransport(ReplyOutput):
         """The words that were waiting here to be heard when the last interruption came."""
         return self._playback.cut_text
 
+    @property
     def is_speaking(self) -> bool:
         return self._speaking
 

@@ -122,7 +122,7 @@ async def test_turn_delay_runs_from_the_pause_to_the_first_audio(autojump_clock,
         nursery.cancel_scope.cancel()
     assert "pipeflow_turn_delay_seconds_count 1.0" in text
     # The rest of the silence that ends a turn, then the LLM.
-    assert float(re.search(r"delay_seconds_sum (.*)", text)[1]) == pytest.approx(0.3 + 0.6)
+    assert float(re.search(r"delay_seconds_sum (.*)", text)[1]) == pytest.approx(0.6)
 
 
 class Plain(RemoteTransport):

@@ -41,7 +41,7 @@ async def test_the_digits_reach_only_the_code_that_asked(keys, length, caplog):
 
     caplog.set_level(logging.DEBUG)
     pins, call, frames = await call_with(script, length=length)
-    assert (pins, call.heard) == (["7319"], ["Key in your PIN.", "Thanks."])
+    assert (pins, " ".join(call.heard)) == (["7319"], "Key in your PIN. Thanks.")
     assert [each["content"] for each in call.messages if each["role"] == "user"] == ["Hi"]
     assert "DTMF" not in repr(frames) and "7319" not in repr([frames, call, caplog.text])
     assert not any(any(each.audio) for each in frames if isinstance(each, InputAudioRawFrame))

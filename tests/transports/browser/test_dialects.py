@@ -91,7 +91,7 @@ async def test_no_message_undoes_a_redactor(dialect, place, autojump_clock):
 
     async def agent(transport):
         user, assistant = LLMContextAggregatorPair()
-        llm = ScriptedLLM(["So 1234 it is, and I repeat 1234.", "Bye."])
+        llm = ScriptedLLM(lambda _: "So 1234 it is, and I repeat 1234.")
         stages = [transport.input(), stt, Redactor(), user]
         for name, stage in {"llm": llm, "tts": ScriptedTTS(), "output": transport.output()}.items():
             stages += [stage, Redactor()] if name == place else [stage]
@@ -99,7 +99,7 @@ async def test_no_message_undoes_a_redactor(dialect, place, autojump_clock):
             await pipeline.wait()
 
     async with browsing(agent, dialect) as page:
-        page.send("dtmf", {"buttons": ["1"]})
+        page.send("dtmf", {"buttons": ["#"]})
         await trio.sleep(2)
         page.type("Not 1234!")
         await trio.sleep(5)
