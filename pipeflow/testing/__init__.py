@@ -7,6 +7,7 @@ from pipeflow.testing.frames import FrameLog, FrameRun, Pause, run_frames
 from pipeflow.testing.matching import At, assert_frames
 from pipeflow.testing.phone import Phone
 from pipeflow.testing.services import ScriptedLLM, ScriptedStreamingTTS, ScriptedSTT, ScriptedTTS
+from pipeflow.testing.simulator import check_calls
 
 __all__ = [
     "At",
@@ -24,6 +25,7 @@ __all__ = [
     "ToolUse",
     "assert_frames",
     "chat",
+    "check_calls",
     "run_frames",
     "simulate_call",
 ]

@@ -107,7 +107,7 @@ async def _run(
     script_failure: Exception | None = None
 
     async def answer() -> None:
-        stand_in_for.set(_StandIns(stand_ins))
+        stand_in_for.set(StandIns(stand_ins))
         try:
             await agent(transport)
             assert input.pipeline, "the agent returned without running transport.input()"
@@ -149,7 +149,7 @@ async def _take_turns(lines: Iterable[str], caller: Caller) -> None:
 
 
 @frozen
-class _StandIns:
+class StandIns:
     by_kind: dict[Any, FrameProcessor | None]
 
     def covers(self, processor: FrameProcessor) -> bool:

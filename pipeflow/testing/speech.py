@@ -32,10 +32,14 @@ def sound_of(word: str, seconds: float) -> bytes:
     return marked.rjust(len(silence(seconds)), b"\x10")
 
 
+def words_and_ends(audio: bytes) -> list[tuple[str, int]]:
+    """Each word, and the byte at which its sound ends."""
+    return [(each[1].decode(errors="replace"), each.end()) for each in _MARKED_WORD.finditer(audio)]
+
+
 def words_in(audio: bytes | bytearray) -> str:
     sentences: list[list[str]] = []
-    for match in _MARKED_WORD.finditer(audio):
-        word = match[1].decode(errors="replace")
+    for word, _ in words_and_ends(bytes(audio)):
         if not sentences or word.startswith("\n"):
             sentences.append([])
         sentences[-1].append(word)

@@ -1,0 +1,179 @@
+"""Promises P1 to P9, checked against the facts of a call. Each check yields what is wrong."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pipeflow.conversation.cutting import ContextCutter
+from pipeflow.conversation.tools.calls import is_running
+from pipeflow.conversation.user import LLMUserAggregator
+from pipeflow.frames.messages import text_of
+from pipeflow.runtime.errors import PipelineError
+from pipeflow.runtime.inbox import CAPACITY
+from pipeflow.runtime.pipeline import Pipeline
+from pipeflow.testing.simulator.facts import Facts, callers, words_of
+
+Problems = Iterator[str]
+Record = list[tuple[str, str]]
+
+
+def broken_promises(facts: Facts, pipeline: Pipeline) -> Problems:
+    if facts.has_hung:
+        yield "P7: the call never ended"
+        return
+    yield from _lifetime(facts)
+    if facts.crashed or facts.raised:
+        yield from _crash(facts)
+        return
+    is_drained = pipeline.end_reason != "cancelled"
+    yield from _order(facts)
+    yield from _interruptions(facts, is_drained)
+    yield from _ending(facts, is_drained)
+    yield from _tools(facts)
+    yield from _replies(facts, pipeline)
+    records = {"events": facts.announced}
+    if not any(isinstance(each, ContextCutter) for each in pipeline.processors):
+        records["context"] = [(each["role"], text_of(each)) for each in facts.messages]
+    records |= {f"transcript {n + 1}": each for n, each in enumerate(facts.transcripts)}
+    for name, record in records.items():
+        yield from _heard(facts, name, record, is_drained)
+        yield from _said(facts, name, record, is_drained and not _mutes(pipeline))
+        if name != "events":  # the two aggregators' handlers run side by side
+            yield from _sequence(facts, name, record)
+
+
+def _mutes(pipeline: Pipeline) -> bool:
+    users = (each for each in pipeline.processors if isinstance(each, LLMUserAggregator))
+    return any(each.params.mute or each.params.min_words_to_interrupt > 1 for each in users)
+
+
+def _lifetime(facts: Facts) -> Problems:
+    if facts.tasks_left:
+        yield f"P1: tasks outlived the call: {facts.tasks_left}"
+    for stage in facts.stages:
+        if stage.seen["cleanup"] != 1:
+            yield f"P1: {stage.name} was cleaned up {stage.seen['cleanup']} times"
+
+
+def _crash(facts: Facts) -> Problems:
+    error = facts.raised
+    if not facts.crashed:
+        yield f"P8: the agent raised {error!r}"
+    elif error and not (isinstance(error, PipelineError) and error.stage == facts.crashed):
+        yield f"P8: {facts.crashed} crashed, but the agent raised {error!r}"
+    elif not (error or facts.end_reason == "error"):
+        yield f"P8: {facts.crashed} crashed, and nobody was told"
+
+
+def _order(facts: Facts) -> Problems:
+    if facts.numbers_out != sorted(set(facts.numbers_out)):
+        yield f"P2: frames came out as {facts.numbers_out}"
+    for stage in facts.stages:
+        if stage.overlaps:
+            yield f"P2: {stage.name} had two ordered frames in hand at once"
+        if stage.most_waiting > 3 * CAPACITY:
+            yield f"P3: {stage.most_waiting} frames were waiting for {stage.name}"
+
+
+def _interruptions(facts: Facts, is_drained: bool) -> Problems:
+    for stage in facts.stages if is_drained else ():
+        count = stage.seen["InterruptionFrame"] + stage.seen["HangUpFrame"]
+        if count != len(facts.interrupted_at):
+            yield f"P4: {stage.name} saw {count} of {len(facts.interrupted_at)} interruptions"
+    heard_at = dict(facts.heard)
+    for response in facts.responses:
+        cut_at = min(facts.interrupted_at[response.interruptions :], default=float("inf"))
+        cut_at = -1 if response.was_discarded else cut_at
+        if late := [word for word in response.words if heard_at.get(word, -2) > cut_at + 1e-6]:
+            yield f"P5: {late} of a dropped reply were heard"
+    if is_drained and facts.numbers_out and facts.numbers_out != facts.numbers_in:
+        yield f"P5: of the frames {facts.numbers_in}, only {facts.numbers_out} survived"
+
+
+def _ending(facts: Facts, is_drained: bool) -> Problems:
+    for stage in facts.stages if is_drained else ():
+        if stage.seen["EndFrame"] != 1:
+            yield f"P6: {stage.name} saw {stage.seen['EndFrame']} EndFrames"
+    heard = {word for word, _ in facts.heard}
+    if not (heard.issuperset(facts.goodbye) or facts.failures["any"]):
+        yield "P6: the goodbye was cut off"
+    hard_failures = facts.failures.total() - facts.failures["any"]
+    if len(facts.errors) < hard_failures and is_drained:
+        yield f"P8: {hard_failures} failures gave {len(facts.errors)} errors"
+
+
+def _tools(facts: Facts) -> Problems:
+    awaited: list[str] = []
+    for message in facts.messages:
+        if message["role"] != "tool":
+            if awaited:
+                break
+            awaited = [call["id"] for call in message.get("tool_calls") or ()]
+        elif message["tool_call_id"] not in awaited or is_running(message):
+            yield f"P9: the result of {message['tool_call_id']} is missing or out of place"
+        else:
+            awaited.remove(message["tool_call_id"])
+    if awaited:
+        yield f"P9: the calls {awaited} have no result"
+    dropped = {id for each in facts.responses if each.was_discarded for id in each.calls}
+    for id, count in Counter(facts.tools_run).items():
+        if count > 1 or id in dropped:
+            yield f"P9: {id} ran {count} times{', from a discarded draft' if id in dropped else ''}"
+
+
+def _replies(facts: Facts, pipeline: Pipeline) -> Problems:
+    heard = {word for word, _ in facts.heard}
+    answers = [each for each in facts.responses if heard.intersection(each.words)]
+    for words, count in Counter(each.last_words for each in answers if each.follows_caller).items():
+        if count > 1 + facts.app_requests:
+            yield f"P9: the turn that ends with {words} got {count} replies"
+    question = facts.last_question
+    is_owed = question in facts.delivered and not (facts.failures["any"] or _mutes(pipeline))
+    if is_owed and not any(each.last_words == question for each in answers):
+        had_call = any(each.calls for each in facts.responses if each.last_words == question)
+        if not had_call:  # a tool may choose to have no follow-up
+            yield f"P9: the turn that ends with {question} got no reply"
+
+
+def _heard(facts: Facts, name: str, record: Record, is_drained: bool) -> Problems:
+    heard = [word for word, _ in facts.heard]
+    stored = [word for role, text in record if role == "assistant" for word in words_of(text)]
+    # A cancellation may drop news that is still queued, and cuts handlers short.
+    if stored != heard and (is_drained or not _is_within(stored, heard)):
+        yield f"P9: the caller heard {heard}, but the {name} has {stored}"
+
+
+def _said(facts: Facts, name: str, record: Record, must_be_whole: bool) -> Problems:
+    stored = callers([word for role, text in record if role == "user" for word in words_of(text)])
+    extra = [
+        word for word, count in Counter(stored).items() if count > 1 + (word in facts.sent_twice)
+    ]
+    if extra or not set(stored) <= set(facts.delivered):
+        yield f"P9: the {name} has words twice or that were not said: {stored}"
+    if must_be_whole and (lost := [word for word in facts.delivered if word not in stored]):
+        yield f"P9: the {name} lost the caller's {lost}"
+    for is_typed in (False, True):
+        numbers = [int(w[1:]) for w in dict.fromkeys(stored) if (w in facts.typed) is is_typed]
+        if numbers != sorted(numbers):
+            yield f"P9: the {name} has the caller's words out of order: {stored}"
+
+
+def _sequence(facts: Facts, name: str, record: Record) -> Problems:
+    place: dict[str, int] = {}
+    for index, (role, text) in enumerate(record):
+        words = words_of(text)
+        for word in callers(words) if role == "user" else words if role == "assistant" else ():
+            place.setdefault(word, index)
+    for response in facts.responses:
+        asked = place.get(response.last_words, -1)
+        if early := [word for word in response.words if place.get(word, asked + 1) < asked]:
+            yield f"P9: in the {name}, {early} come before {response.last_words}, which they answer"
+    made_up = [(word, at) for word, at in facts.heard if word[1:].isdigit() and word in place]
+    for theirs, said_at in facts.said_at.items():
+        position = place.get(theirs, len(record))
+        if late := [word for word, at in made_up if at < said_at and place[word] > position]:
+            yield f"P9: in the {name}, {late} come after {theirs}, but were heard before it"
+
+
+def _is_within(some: list[str], every: list[str]) -> bool:
+    remaining = iter(every)
+    return all(word in remaining for word in some)

@@ -1,0 +1,158 @@
+"""Providers that are slow, fail, repeat themselves and get out of step, as a seed decides."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from attrs import evolve
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.floor import Floor
+from pipeflow.frames.messages import text_of
+from pipeflow.services.llm import LLMService, ToolCall
+from pipeflow.services.requests import Results, ServiceError
+from pipeflow.services.stt import Audio, BaseSTTService, SegmentedSTTService, Signal, STTService
+from pipeflow.services.tts import TTSService, Utterance
+from pipeflow.services.tts.speech import Sound
+from pipeflow.testing import speech
+from pipeflow.testing.services import ScriptedStreamingTTS, ScriptedTTS
+from pipeflow.testing.simulator.facts import Facts, Response, callers, words_of
+
+
+class Faults:
+    def __init__(self, facts: Facts, service: str) -> None:
+        self._facts, self._service = facts, service
+        self._rate = facts.random.choice([0, 0, 0, 0.05, 0.2])
+
+    def maybe_fail(self, weight: float = 1.0) -> None:
+        facts = self._facts
+        if facts.chance(self._rate * weight):
+            is_transient = facts.chance(0.6)
+            facts.note(f"{self._service} fails{', for now' if is_transient else ''}")
+            facts.failures[self._service] += not is_transient
+            facts.failures["any"] += 1
+            raise ServiceError("simulated trouble", transient=is_transient)
+
+
+class _Segmented(SegmentedSTTService):
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(sample_rate=speech.SAMPLE_RATE)
+        self._facts, self._faults = facts, Faults(facts, "STT")
+
+    async def transcribe(self, audio: bytes) -> str:
+        await self._facts.take_one_of(0, 0.1, 0.15, 0.4, 2)
+        self._faults.maybe_fail()
+        text = speech.words_in(audio)
+        self._facts.note(f"STT gives {text!r}")
+        self._facts.delivered += callers(words_of(text))
+        return text
+
+
+class _Streaming(STTService):
+    takes_signals = True
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(sample_rate=speech.SAMPLE_RATE)
+        self._facts = facts
+        self._drops = facts.random.choice([0, 0, 1, 2])
+
+    async def recognize(self, audio: Audio) -> None:
+        facts, heard, seconds = self._facts, bytearray(), 0.0
+        async for item in audio:
+            if isinstance(item, bytes):
+                heard += item
+                seconds += len(item) / 2 / self.sample_rate
+            elif item is Signal.PAUSED:
+                if self._drops and facts.chance(0.3):
+                    self._drops -= 1
+                    facts.note("STT loses its connection")
+                    raise ConnectionError
+                await self._deliver(speech.words_in(heard).split(), seconds)
+                heard.clear()
+        await self._deliver(speech.words_in(heard).split(), seconds)
+
+    async def _deliver(self, words: list[str], until: float) -> None:
+        facts = self._facts
+        if words and facts.chance(0.3):
+            await self.push_transcript(" ".join(words[:2]), final=False)
+        cut = facts.random.randint(0, len(words)) if facts.chance(0.3) else 0
+        for part in filter(None, [words[:cut], words[cut:]]):
+            await facts.take_one_of(0, 0.05, 0.2, 0.5, 1.4)
+            facts.note(f"STT gives {' '.join(part)!r}")
+            facts.delivered += callers(part)
+            await self.push_transcript(" ".join(part), until=0)
+            if facts.chance(0.1):
+                facts.note("and again")
+                facts.sent_twice.update(part)
+                await self.push_transcript(" ".join(part), until=0)
+        await self.push_transcript("", until=until)
+
+
+def any_stt(facts: Facts) -> BaseSTTService:
+    return _Streaming(facts) if facts.chance(0.5) else _Segmented(facts)
+
+
+class AnyLLM(LLMService):
+    def __init__(self, facts: Facts, tool_calls: Sequence[ToolCall]) -> None:
+        super().__init__()
+        self._facts, self._tool_calls, self._faults = facts, tool_calls, Faults(facts, "LLM")
+        self._token_delay = facts.random.choice([0, 0, 0.02, 0.3])
+
+    async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
+        facts, random, messages = self._facts, self._facts.random, context.messages
+        assert self.pipeline is not None
+        theirs = (words_of(text_of(each)) for each in reversed(messages) if each["role"] == "user")
+        last = next((words[-1] for words in map(callers, theirs) if words), "")
+        is_latest = bool(last) and last in words_of(text_of(messages[-1]))
+        facts.responses.append(own := Response(last, is_latest, self.pipeline._run.interruptions))
+        if draft := Floor.of(self).draft:
+            draft.on_discard.append(lambda: setattr(own, "was_discarded", True))
+        facts.note(f"LLM is asked, up to {last or 'nothing'}{', as a draft' if draft else ''}")
+        await facts.take_one_of(0, 0.1, 0.3, 0.3, 1, 3)
+        self._faults.maybe_fail()
+        calls = random.choice([0, 0, 1, 1, 2]) if self._tool_calls and is_latest else 0
+        for _ in range(random.choice([0, 1] if calls else [1, 1, 2, 3, 30 * facts.chance(0.05)])):
+            words = facts.new_words("w", random.randint(1, 4))
+            own.words += words
+            for token in f"{' '.join(words).capitalize()}{random.choice('..?')}".split():
+                yield " " + token
+                await facts.take_one_of(self._token_delay)
+            self._faults.maybe_fail(0.3)
+        facts.failures["any"] += not (own.words or calls)
+        for id in facts.new_words("call", calls):
+            own.calls.append(id)
+            yield evolve(random.choice(self._tool_calls), id=id)
+
+
+class _Voice(ScriptedTTS):
+    def __init__(self, facts: Facts, **options: bool) -> None:
+        super().__init__(delay=facts.random.choice([0, 0.1, 0.5]), **options)
+        self._facts, self._faults = facts, Faults(facts, "TTS")
+
+    async def _with_faults(self, sounds: Results[Sound]) -> Results[Sound]:
+        """Audio comes in pieces that may split a word or a sample, and may break off."""
+        async with aclosing(sounds):
+            async for sound in sounds:
+                if isinstance(sound, bytes) and self._facts.chance(0.3):
+                    cut = self._facts.random.randrange(len(sound) + 1)
+                    yield sound[:cut]
+                    await self._facts.take_one_of(0, 0, 0.3, 1.5)
+                    self._faults.maybe_fail()
+                    sound = sound[cut:]
+                yield sound
+
+
+class _BySentence(_Voice):
+    def synthesize(self, text: str) -> Results[Sound]:
+        return self._with_faults(super().synthesize(text))
+
+
+class _Flowing(ScriptedStreamingTTS, _Voice):
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts=facts, by_word=facts.chance(0.5))
+
+    def stream(self, utterance: Utterance) -> Results[Sound]:
+        return self._with_faults(super().stream(utterance))
+
+
+def any_tts(facts: Facts) -> TTSService:
+    return _Flowing(facts) if facts.chance(0.5) else _BySentence(facts)

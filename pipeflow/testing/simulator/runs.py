@@ -1,0 +1,129 @@
+"""Runs an agent through one seeded call after another."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from random import Random
+
+import trio
+import trio._core._run as scheduler
+from trio.testing import MockClock
+
+from pipeflow.conversation.aggregator import LLMContextAggregator
+from pipeflow.runtime.errors import logger
+from pipeflow.runtime.pipeline import Pipeline
+from pipeflow.runtime.wiring import stand_in_for
+from pipeflow.services.llm import LLMService, ToolCall
+from pipeflow.services.stt import BaseSTTService
+from pipeflow.services.tts import TTSService
+from pipeflow.testing.caller import Caller
+from pipeflow.testing.calls import PATIENCE, Agent, StandIns
+from pipeflow.testing.clock import on_virtual_clock
+from pipeflow.testing.simulator.facts import Facts
+from pipeflow.testing.simulator.line import Ear
+from pipeflow.testing.simulator.promises import broken_promises
+from pipeflow.testing.simulator.providers import AnyLLM, any_stt, any_tts
+from pipeflow.testing.simulator.script import Script
+from pipeflow.testing.simulator.watching import watch
+from pipeflow.testing.transport import SimulatedInput
+from pipeflow.transports.base import Transport
+
+# For an agent that wants to vary with the call.
+current_seed: ContextVar[int] = ContextVar("pipeflow_seed")
+
+
+class BrokenPromiseError(AssertionError):
+    def __init__(self, seed: int, problems: list[str], story: list[str]) -> None:
+        lines = [f"seed {seed} (replay it with seeds=[{seed}]):", *problems, "", *story]
+        super().__init__("\n".join(lines))
+        self.seed, self.problems, self.story = seed, problems, story
+
+
+def check_calls(
+    agent: Agent, seeds: Iterable[int] = range(100), *, tool_calls: Sequence[ToolCall] = ()
+) -> None:
+    """Put `agent` through a made-up call for each seed. Call it from a test that is not async.
+
+    Its STT, LLM and TTS are replaced. The LLM makes calls from `tool_calls`, and those do run.
+    """
+    for seed in seeds:
+        facts = Facts(Random(seed))
+        with _scheduled_by(seed), _without_logs():
+            call = partial(_call, agent, seed, facts, tool_calls)
+            pipeline = trio.run(on_virtual_clock, call, clock=MockClock())
+        if problems := list(broken_promises(facts, pipeline)):
+            raise BrokenPromiseError(seed, problems, facts.story) from facts.raised
+
+
+@contextmanager
+def _scheduled_by(seed: int) -> Iterator[None]:
+    """trio shuffles the tasks that are ready. These two names are its hook for seeding that."""
+    was, state = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
+    vars(scheduler)["_ALLOW_DETERMINISTIC_SCHEDULING"] = True
+    scheduler._r.seed(seed)
+    try:
+        yield
+    finally:
+        vars(scheduler)["_ALLOW_DETERMINISTIC_SCHEDULING"] = was
+        scheduler._r.setstate(state)
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    """Failures are the point here, and the story tells of them."""
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+async def _call(agent: Agent, seed: int, facts: Facts, tool_calls: Sequence[ToolCall]) -> Pipeline:
+    input, output = SimulatedInput(partial(watch, facts)), Ear(facts)
+    caller, answered = Caller(input, output, types=False), trio.Event()
+    services = {
+        BaseSTTService: any_stt(facts),
+        LLMService: AnyLLM(facts, tool_calls),
+        TTSService: any_tts(facts),
+    }
+    facts.note(", ".join(each.name for each in services.values()))
+
+    async def answer() -> None:
+        current_seed.set(seed)
+        stand_in_for.set(StandIns(dict(services)))
+        try:
+            await agent(Transport(input, output))
+        except Exception as error:
+            facts.raised = error
+        answered.set()
+        input.connected.set()
+
+    before = _tasks(trio.lowlevel.current_root_task())
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(answer)
+        with trio.move_on_after(2 * PATIENCE):
+            await input.connected.wait()
+            if input.pipeline:
+                await Script(facts, caller).run()
+                await caller.hang_up()
+            await answered.wait()
+        facts.has_hung = not answered.is_set()
+        nursery.cancel_scope.cancel()
+    if (pipeline := input.pipeline) is None:
+        raise facts.raised or AssertionError("the agent did not run transport.input()")
+    facts.tasks_left = [each.name for each in _tasks(trio.lowlevel.current_root_task()) - before]
+    facts.end_reason = pipeline.end_reason
+    for each in pipeline.processors:
+        if isinstance(each, LLMContextAggregator):
+            facts.messages = each.context.messages
+    return pipeline
+
+
+def _tasks(root: trio.lowlevel.Task | None) -> set[trio.lowlevel.Task]:
+    children = [
+        task for each in (root.child_nurseries if root else ()) for task in each.child_tasks
+    ]
+    return set(children).union(*map(_tasks, children))
