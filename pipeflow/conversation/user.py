@@ -238,6 +238,7 @@ class LLMUserAggregator(LLMContextAggregator):
         return has_one_path and all(each.allows_drafts for each in pipeline.processors_after(self))
 
     async def _ask_early(self) -> None:
+        await self._discard(interrupts=False)  # the last turn's, cut off as it was being confirmed
         await self._let_reply_settle()
         text = self._joined(self._turn.items)
         if text and self.pipeline and self._turns.state is State.DRAFTED and not self._steps:
@@ -360,17 +361,29 @@ class LLMUserAggregator(LLMContextAggregator):
 
     def _write(self, text: str) -> Message:
         """Put the turn so far in the context: a draft needs it there, and later words join it."""
-        messages, last = self._context.messages, self._last_message
-        is_begun = self._earlier_words is not None
+        self._unwrite()
+        messages = self._context.messages
         # Not by identity, since by now it may be a copy.
-        candidates = reversed(messages) if is_begun else messages[-1:] * self._continues_last
-        if message := next((each for each in candidates if each == last), None):
-            self._earlier_words = self._earlier_words if is_begun else message["content"]
-            message["content"] = join_phrases([self._earlier_words or "", text])
+        if self._continues_last and messages[-1:] == [self._last_message]:
+            message = messages[-1]
+            self._earlier_words = message["content"]
+            message["content"] = join_phrases([message["content"], text])
         else:
             message, self._earlier_words = super()._add(text), ""
         self._last_message = message
         return message
+
+    def _unwrite(self) -> None:
+        """A turn's place is where it ends, after whatever has been heard since its draft."""
+        messages, earlier = self._context.messages, self._earlier_words
+        for index in reversed(range(len(messages) if earlier is not None else 0)):
+            if messages[index] == self._last_message:
+                if earlier:
+                    self._last_message = messages[index]
+                    self._last_message["content"] = earlier
+                else:
+                    del messages[index]
+                return
 
     def _now(self) -> float:
         return trio.current_time() if self.pipeline else 0.0  # there may be no trio run

@@ -27,8 +27,8 @@ class NumberedFrame(Frame):
 class Response:
     """One request that the simulated LLM began to answer."""
 
-    last_words: str  # the caller's last word that it was shown
-    follows_caller: bool  # and nothing had been said or done since
+    last_words: str  # the latest of the caller's words that it was shown
+    answers: str | None  # all of those words, if nothing had been said or done since
     interruptions: int  # how many there had been
     words: list[str] = field(factory=list)
     calls: list[str] = field(factory=list)

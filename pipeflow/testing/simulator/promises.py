@@ -123,9 +123,9 @@ def _tools(facts: Facts) -> Problems:
 def _replies(facts: Facts, pipeline: Pipeline) -> Problems:
     heard = {word for word, _ in facts.heard}
     answers = [each for each in facts.responses if heard.intersection(each.words)]
-    for words, count in Counter(each.last_words for each in answers if each.follows_caller).items():
+    for words, count in Counter(each.answers for each in answers if each.answers).items():
         if count > 1 + facts.app_requests:
-            yield f"P9: the turn that ends with {words} got {count} replies"
+            yield f"P9: the turn that ends with {words[-20:]!r} got {count} replies"
     question = facts.last_question
     is_owed = question in facts.delivered and not (facts.failures["any"] or _mutes(pipeline))
     if is_owed and not any(each.last_words == question for each in answers):

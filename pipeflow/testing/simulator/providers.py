@@ -100,10 +100,10 @@ class AnyLLM(LLMService):
     async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         facts, random, messages = self._facts, self._facts.random, context.messages
         assert self.pipeline is not None
-        theirs = (words_of(text_of(each)) for each in reversed(messages) if each["role"] == "user")
-        last = next((words[-1] for words in map(callers, theirs) if words), "")
-        is_latest = bool(last) and last in words_of(text_of(messages[-1]))
-        facts.responses.append(own := Response(last, is_latest, self.pipeline._run.interruptions))
+        theirs = " ".join(text_of(each) for each in messages if each["role"] == "user")
+        last = max(callers(words_of(theirs)), key=lambda word: int(word[1:]), default="")
+        is_latest = messages[-1]["role"] == "user" if messages else False
+        facts.responses.append(own := Response(last, theirs if is_latest else None, self.pipeline._run.interruptions))
         if draft := Floor.of(self).draft:
             draft.on_discard.append(lambda: setattr(own, "was_discarded", True))
         facts.note(f"LLM is asked, up to {last or 'nothing'}{', as a draft' if draft else ''}")
