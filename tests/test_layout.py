@@ -64,6 +64,8 @@ def test_logic_takes_its_time_from_trio_alone():
         used = {name.split(".")[0] for name in set(imports(nodes)) - allowed}
         if path.name in ("load.py", "watchdog.py"):  # they measure the real machine
             used.discard("time")
+        if path.parent.name == "simulator":  # its generators are seeded
+            used.discard("random")
         if path.parent.name == "webrtc" and path.stem in ("peer", "tracks"):  # aiortc's side
             used.discard("asyncio")
         assert not used & {"time", "asyncio", "random", "uuid"}, path

@@ -28,11 +28,12 @@ class Response:
     """One request that the simulated LLM began to answer."""
 
     last_words: str  # the latest of the caller's words that it was shown
-    answers: str | None  # all of those words, if nothing had been said or done since
+    news: str  # the last things that it was shown which call for an answer
     interruptions: int  # how many there had been
     words: list[str] = field(factory=list)
     calls: list[str] = field(factory=list)
     was_discarded: bool = False
+    is_whole: bool = False
 
 
 @define

@@ -70,7 +70,7 @@ def _order(facts: Facts) -> Problems:
     for stage in facts.stages:
         if stage.overlaps:
             yield f"P2: {stage.name} had two ordered frames in hand at once"
-        if stage.most_waiting > 3 * CAPACITY:
+        if stage.most_waiting > 2 * CAPACITY:
             yield f"P3: {stage.most_waiting} frames were waiting for {stage.name}"
 
 
@@ -123,9 +123,11 @@ def _tools(facts: Facts) -> Problems:
 def _replies(facts: Facts, pipeline: Pipeline) -> Problems:
     heard = {word for word, _ in facts.heard}
     answers = [each for each in facts.responses if heard.intersection(each.words)]
-    for words, count in Counter(each.answers for each in answers if each.answers).items():
+    # One that was cut before it could call a tool may be asked for again.
+    whole = (each for each in answers if each.is_whole and not each.calls)
+    for (words, _), count in Counter((each.last_words, each.news) for each in whole).items():
         if count > 1 + facts.app_requests:
-            yield f"P9: the turn that ends with {words[-20:]!r} got {count} replies"
+            yield f"P9: the turn that ends with {words} got {count} replies"
     question = facts.last_question
     is_owed = question in facts.delivered and not (facts.failures["any"] or _mutes(pipeline))
     if is_owed and not any(each.last_words == question for each in answers):

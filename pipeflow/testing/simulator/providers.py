@@ -7,6 +7,7 @@ from attrs import evolve
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.floor import Floor
+from pipeflow.conversation.tools.calls import is_running
 from pipeflow.frames.messages import text_of
 from pipeflow.services.llm import LLMService, ToolCall
 from pipeflow.services.requests import Results, ServiceError
@@ -103,14 +104,16 @@ class AnyLLM(LLMService):
         theirs = " ".join(text_of(each) for each in messages if each["role"] == "user")
         last = max(callers(words_of(theirs)), key=lambda word: int(word[1:]), default="")
         is_latest = messages[-1]["role"] == "user" if messages else False
-        facts.responses.append(own := Response(last, theirs if is_latest else None, self.pipeline._run.interruptions))
+        prompts = (each for each in messages if each["role"] in ("user", "tool"))
+        news = repr([each for each in prompts if not is_running(each)][-4:])
+        facts.responses.append(own := Response(last, news, self.pipeline._run.interruptions))
         if draft := Floor.of(self).draft:
             draft.on_discard.append(lambda: setattr(own, "was_discarded", True))
         facts.note(f"LLM is asked, up to {last or 'nothing'}{', as a draft' if draft else ''}")
         await facts.take_one_of(0, 0.1, 0.3, 0.3, 1, 3)
         self._faults.maybe_fail()
         calls = random.choice([0, 0, 1, 1, 2]) if self._tool_calls and is_latest else 0
-        for _ in range(random.choice([0, 1] if calls else [1, 1, 2, 3, 30 * facts.chance(0.05)])):
+        for _ in range(random.choice([0, 1] if calls else [1, 1, 2, 3, 80 * facts.chance(0.04)])):
             words = facts.new_words("w", random.randint(1, 4))
             own.words += words
             for token in f"{' '.join(words).capitalize()}{random.choice('..?')}".split():
@@ -121,6 +124,7 @@ class AnyLLM(LLMService):
         for id in facts.new_words("call", calls):
             own.calls.append(id)
             yield evolve(random.choice(self._tool_calls), id=id)
+        own.is_whole = True
 
 
 class _Voice(ScriptedTTS):
