@@ -105,7 +105,7 @@ class AnyLLM(LLMService):
         last = max(callers(words_of(theirs)), key=lambda word: int(word[1:]), default="")
         is_latest = messages[-1]["role"] == "user" if messages else False
         prompts = (each for each in messages if each["role"] in ("user", "tool"))
-        news = repr([each for each in prompts if not is_running(each)][-4:])
+        news = repr([len(facts.tools_run), *(each for each in prompts if not is_running(each))])
         facts.responses.append(own := Response(last, news, self.pipeline._run.interruptions))
         if draft := Floor.of(self).draft:
             draft.on_discard.append(lambda: setattr(own, "was_discarded", True))
