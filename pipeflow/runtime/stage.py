@@ -259,6 +259,7 @@ class Stage(Link):
                     self._release_producers()
                 if run.timed:
                     run.note_handled(delivery)
+                del item, frame  # a stage at rest keeps no frame alive
                 if run.watchers and not self.is_busy(True):
                     run.check_watchers()
 
