@@ -14,7 +14,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from pipeflow.conversation.floor import Floor
-from pipeflow.conversation.turn_clock import SIGNALS, TurnClock
+from pipeflow.conversation.repeats import Repeats
+from pipeflow.conversation.turn_clock import LATE_WORDS, SIGNALS, TurnClock
 from pipeflow.conversation.turn_params import LLMUserAggregatorParams
 from pipeflow.frames import (
     Frame,
@@ -26,7 +27,7 @@ from pipeflow.frames import (
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
 )
-from pipeflow.text.intent import Intent, intent_of
+from pipeflow.text.intent import Intent, intent_of, is_noise, plain_words
 from pipeflow.text.words import join_phrases
 
 __all__ = ["SIGNALS", "Act", "State", "Step", "TurnTaking"]
@@ -54,6 +55,7 @@ class Event(Enum):
     PAUSE = auto()  # all the words so far are in, and may be the whole turn
     SILENCE = auto()  # the caller has finished
     TOO_LONG = auto()  # a held reply can't wait any longer
+    HUNG_UP = auto()
 
 
 class Act(Enum):
@@ -84,7 +86,7 @@ RULES = (
     ((S.MUTED,),            (E.SILENCE,),                     (),              S.IDLE),
 
     ((S.UNSURE,),           (E.SOUND_TO_HOLD_FOR,),           (A.HOLD,),       S.UNSURE),
-    ((S.UNSURE,),           (E.PROTECTED,),                   (A.RELEASE,),    S.UNSURE),
+    ((S.UNSURE,),           (E.PROTECTED, E.HUNG_UP),         (A.RELEASE,),    S.UNSURE),
     ((S.UNSURE,),           (E.SOUND, E.WORDS, E.TOO_LONG),   TAKE_OVER,       S.OPEN),
     ((S.UNSURE,),           (E.SILENCE,),                     (A.RELEASE, A.NOTE), S.IDLE),
 
@@ -113,8 +115,8 @@ LONGEST_HOLD = 15.0
 MOST_FALSE_ALARMS = 3
 # A sound that goes on this long after muting has ended is more than an echo's tail.
 OUTLASTS_MUTE = 0.7
-# The same words again this soon, with no sound in between, are one transcript sent twice.
-REPEATED_WITHIN = 2.0
+# Several words that come unannounced this soon after a reply were said during it.
+ECHO_TAIL = 1.0
 # A draft with less of a head start than this isn't worth a request.
 LEAST_HEAD_START = 0.03
 TOLERANCE = 1e-9
@@ -150,7 +152,8 @@ class TurnTaking:
         self._was_over_speech = self._was_protected = False
         self._hold_ends = math.inf
         self._false_alarms = (0, 0)  # the reply's number, and how many it has had
-        self._last_final = ("", -math.inf)
+        self._repeats = Repeats()
+        self._was_muted = False  # the latest sound
 
     @property
     def is_open(self) -> bool:
@@ -201,6 +204,12 @@ class TurnTaking:
         self._fall_silent(now)
         return self._taken()
 
+    def hang_up(self) -> list[Step]:
+        """No reply is left to hold, so the end of the call need not wait for the hold's limit."""
+        self._hold_ends = math.inf
+        self._fire(E.HUNG_UP)
+        return self._taken()
+
     def judged(self, text: str, is_finished: bool) -> None:
         if self._is_judged and text == join_phrases(self._kept):
             self._is_unfinished = not is_finished
@@ -228,13 +237,15 @@ class TurnTaking:
             self._was_over_speech = self._floor.is_audible or (
                 self._was_over_speech and self.state is not S.IDLE
             )
-            self._sounded_since_typing, self._last_final = True, ("", now)
+            self._sounded_since_typing = True
+            self._repeats.note_sound(begins_turn=self.state is S.IDLE)
             self._forget_verdict()
             self._take_sound(now)
         elif isinstance(frame, UserStoppedSpeakingFrame):
             self.last_sound_at = now
             if self.state is S.MUTED and self._outlasts_mute(now):
-                self._fire(E.WORDS_TO_QUEUE if self._floor.is_protected else E.WORDS)
+                self._fire_words()
+            self._was_muted = self.state is S.MUTED
         elif isinstance(frame, InterimTranscriptionFrame):
             is_telling = self.state is S.UNSURE and len(frame.text.split()) > 1
             if self.state is S.DRAFTED or (is_telling and self._intent(frame.text) is Intent.TURN):
@@ -265,10 +276,13 @@ class TurnTaking:
         if isinstance(frame, TranscriptionFrame) and self._is_repeat(text, now):
             return
         if is_idle:
-            self._was_over_speech = self._floor.is_audible
-            if self._floor.is_muted(self._params.mute):
+            if self._is_ignored(text, now):
                 return
+            if not self._is_of_last_sound(now):
+                self._was_over_speech = self._floor.is_audible
         intent = self._intent(text)
+        if intent is Intent.TURN and isinstance(frame, TranscriptionFrame) and is_noise(text):
+            intent = Intent.ECHO  # dropped likewise, so that it is a sound with no words
         if not is_idle or intent is Intent.TURN:
             self.clock.got_words(now)
         if intent is Intent.ECHO:
@@ -281,11 +295,23 @@ class TurnTaking:
             self._keep_typed()
 
     def _is_repeat(self, text: str, now: float) -> bool:
-        """In a turn, one word twice may well have been said twice, as digits are."""
-        earlier, at = self._last_final
-        self._last_final = ("" if self.clock.speaking else text, now)
-        is_due = self.clock.awaits_transcript or (self.is_open and " " not in text)
-        return text == earlier and now <= at + REPEATED_WITHIN and not is_due
+        until = now if self.clock.speaking else self.last_sound_at
+        is_repeat = self._repeats.is_repeat(text, now, sounded_until=until, in_turn=self.is_open)
+        return is_repeat and not self.clock.awaits_transcript
+
+    def _is_of_last_sound(self, now: float) -> bool:
+        return now <= self.last_sound_at + self._params.transcript_timeout
+
+    def _is_ignored(self, text: str, now: float) -> bool:
+        """Words that come unannounced are judged by when they were said, if that can be told."""
+        floor = self._floor
+        if self._was_muted if self._is_of_last_sound(now) else floor.is_muted(self._params.mute):
+            return True
+        was_over_speech = self._was_over_speech and now <= self.last_sound_at + LATE_WORDS
+        if not (was_over_speech or now <= floor.changed_at + ECHO_TAIL):
+            return False
+        is_echo = intent_of(text, floor.heard, floor.coming) is Intent.ECHO
+        return is_echo and len(plain_words(text)) > 2
 
     def _intent(self, text: str) -> Intent:
         floor = self._floor

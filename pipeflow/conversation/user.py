@@ -22,6 +22,7 @@ from pipeflow.frames import (
     EndFrame,
     Frame,
     FrameDirection,
+    HangUpFrame,
     InputAudioRawFrame,
     InputDTMFFrame,
     InputImageRawFrame,
@@ -111,6 +112,9 @@ class LLMUserAggregator(LLMContextAggregator):
             listener(frame, direction)
         if isinstance(frame, StartFrame):
             self._start()
+        elif isinstance(frame, HangUpFrame):
+            await self._act(self._turns.hang_up())
+            await super().process_frame(frame, direction)
         elif isinstance(frame, EndFrame | CancelFrame):
             await self._store_unfinished_turn(frame)
         elif direction is FrameDirection.UPSTREAM or isinstance(frame, LLMTextFrame | TTSTextFrame):

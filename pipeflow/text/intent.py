@@ -24,6 +24,7 @@ _FEEDBACK = re.compile(rf"(?:(?:{_ASSENTS}|{_MURMURS}) ){{1,4}}")
 _ASSENT = re.compile(rf"\b(?:{_ASSENTS})\b")
 # A transcriber's note, such as "[cough]".
 _NOTE = re.compile(r"\[[^\[\]]{1,30}\]|\([^()]{1,30}\)|\*[^*]{1,30}\*")
+_NOISE = re.compile(r"(?i)cough|sneez|sniff|throat|laugh|sigh|breath|noise|music|silence|blank")
 _QUESTION_MARKS = "?？؟"
 _SENTENCE_END = re.compile(r"(?<=[.!?؟])\s+|(?<=[。！？])")
 
@@ -34,9 +35,19 @@ _LEADS_ON = _set(
 _SHORT_ANSWER = re.compile(r"\b(?:it|he|she|they|we|there|you|i|that) (?:is|are|was|were)$")
 
 
-def _words(text: str) -> list[str]:
+def plain_words(text: str) -> list[str]:
     pieces = split_words(text[-1000:].casefold().replace("’", "'"))
     return [word for piece in pieces if (word := re.sub(r"^\W+|\W+$", "", piece))]
+
+
+def is_short_answer(text: str) -> bool:
+    word = " ".join(plain_words(text))
+    return word in _OBJECTIONS or bool(_ASSENT.fullmatch(word))
+
+
+def is_noise(text: str) -> bool:
+    """Only known notes count: "[card number]" may be what a redactor left of a turn."""
+    return not _NOTE.sub("", text).strip(" .") and bool(_NOISE.search(text))
 
 
 def sounds_unfinished(text: str) -> bool:
@@ -44,7 +55,7 @@ def sounds_unfinished(text: str) -> bool:
     text = text.rstrip()
     if text.endswith((",", "...", "…", "-", "—", "、", "，")):
         return True
-    words = _words(text[-100:])
+    words = plain_words(text[-100:])
     if not words or text.endswith((*_QUESTION_MARKS, "!")) or text.rstrip(".").endswith(" A"):
         return False
     is_answer = _SHORT_ANSWER.search(" ".join(words)) and words[0] in ("yes", "yeah", "no")
@@ -53,7 +64,7 @@ def sounds_unfinished(text: str) -> bool:
 
 def intent_of(text: str, heard: str, coming: str, min_words: int = 1) -> Intent:
     """For words said over a reply. `coming` is the rest of the sentence that was being spoken."""
-    words = _words(_NOTE.sub(" ", text))
+    words = plain_words(_NOTE.sub(" ", text))
     sentences = _SENTENCE_END.split((heard + coming).strip())
     follows_question = any(mark in "".join(sentences[-2:]) for mark in _QUESTION_MARKS)
     objects = bool(_OBJECTIONS.intersection(words))
@@ -67,15 +78,13 @@ def intent_of(text: str, heard: str, coming: str, min_words: int = 1) -> Intent:
 
 
 def _is_echo(words: list[str], heard: str, sentences: list[str], follows_question: bool) -> bool:
+    spoken, so_far = plain_words(" ".join(sentences)), len(plain_words(heard))
+    latest = max(so_far - len(words) - 2, 0)
     if follows_question:  # an answer often repeats part of its question, but seldom the start
-        return (
-            len(words) > 2
-            and any(_words(each)[:3] == words[:3] for each in sentences)
-            and (_share_in(words, _words(" ".join(sentences))) == 1)
-        )
-    spoken, so_far = _words(" ".join(sentences)), len(_words(heard))
+        is_start = len(words) > 2 and any(plain_words(each)[:3] == words[:3] for each in sentences)
+        return is_start and _share_in(words, spoken[latest:]) == 1
     if len(words) < 3:  # so little is no proof, unless the bot has only just said it
-        return _share_in(words, spoken[max(so_far - len(words) - 2, 0) : so_far + len(words)]) == 1
+        return _share_in(words, spoken[latest : so_far + len(words)]) == 1
     # One wrong word in a few may be the very correction that the caller is making.
     return _share_in(words, spoken) >= (1 if len(words) < 8 else 0.85)
 
