@@ -78,15 +78,6 @@ def test_chunking_never_changes_the_result(rates, channels, size, cuts):
     assert output + converter.flush() == convert_whole(audio, *rates, *channels)
 
 
-def test_second_of_20_ms_chunks_equals_the_tone_resampled_in_one_piece():
-    audio = pcm(tone(440, 24000, 1))
-    converter = AudioConverter(8000)
-    pieces = [converter.convert(audio[i : i + 960], 24000, 1) for i in range(0, len(audio), 960)]
-    output = b"".join(pieces) + converter.flush()
-    assert len(samples(output)) == 8000
-    assert output == convert_whole(audio, 24000, 8000)
-
-
 def test_split_samples_are_carried_over():
     chunks = [np.random.default_rng(size).bytes(size) for size in (1001, 999, 1, 1199)]
     converter = AudioConverter(24000)

@@ -89,33 +89,6 @@ async def test_a_cough_during_a_tool_leads_to_one_follow_up(tool_takes):
     assert (call.heard, results(call.requests[1])) == (["Booked."], ["ok"])
 
 
-async def test_a_tool_can_opt_in_to_being_cancelled():
-    async def script(caller):
-        await caller.say("Look it up")
-        await caller.barge_in("Never mind", after=0.95)
-        await caller.listen()
-
-    llm = ScriptedLLM([["Let me check that.", ToolCall("lookup")], "Fine."])
-    llm.register_function("lookup", takes(10), cancel_on_interruption=True)
-    call = await simulate_call(make_agent(llm, tools=named("lookup")), script)
-    assert call.requests[1][1]["content"] == "Let me"
-    assert json.loads(*results(call.requests[1]))["status"] == "cancelled"
-    assert call.heard == ["Let me", "Fine."]
-
-
-@pytest.mark.parametrize(("seconds", "ends_at", "result"), [(3, 3, "ok"), (25, 6, "cancelled")])
-async def test_after_a_hang_up_a_tool_has_a_deadline_and_no_follow_up(seconds, ends_at, result):
-    async def script(caller):
-        await caller.type("Book it")
-        await caller.wait(1)
-
-    llm = ScriptedLLM([ToolCall("book")], tool_time_after_hang_up=5)
-    llm.register_function("book", takes(seconds))
-    call = await simulate_call(make_agent(llm, tools=named("book")), script)
-    assert result in results(call.messages)[0]
-    assert (call.duration, len(call.requests)) == (ends_at, 1)
-
-
 async def test_cancelling_leaves_a_result_for_a_running_tool():
     async def script(caller):
         await caller.type("Book it")

@@ -93,7 +93,6 @@ async def test_a_greeting_a_spoken_turn_and_a_typed_one(place):
 
 @pytest.mark.parametrize("place", [0, 5])
 async def test_words_wait_for_late_news_of_the_reply_that_they_cut(place):
-    """F7."""
     stages = stages_with(transcript := Transcript(), place, ScriptedLLM(["Thanks."]))
     late = Probe({HeardFrame if place == 0 else TTSTextFrame: 1})
     stages.insert(2 if place == 0 else 4, late)
@@ -106,7 +105,6 @@ async def test_words_wait_for_late_news_of_the_reply_that_they_cut(place):
 @anywhere
 @pytest.mark.parametrize("ending", [EndFrame(), HangUpFrame(), CancelFrame()])
 async def test_the_callers_last_words_are_kept(place, ending):
-    """F6."""
     frames = [STARTED, Pause(1), TranscriptionFrame("Cancel my order"), Pause(0.2), ending]
     assert (await transcribed(place, [], frames)).turns == [("Cancel my order", "", False)]
 
@@ -177,7 +175,6 @@ async def test_a_tool_round_is_two_replies_in_one_turn(place):
 
 @pytest.mark.parametrize("text", ["はい、承知しました。", "내일 만나요"])
 async def test_text_keeps_its_own_spacing(text):
-    """F9."""
     assert (await transcribed(0, [text], spoken(text))).turns == [(text, text, False)]
 
 

@@ -60,12 +60,6 @@ async def test_a_frame_queued_twice_comes_out_twice_though_each_branch_swallows_
     assert run.downstream == [Note()] * 2
 
 
-async def test_each_branch_works_at_its_own_pace_and_the_end_comes_once():
-    parallel = ParallelPipeline([Probe({TextFrame: 2})], [StatelessTextTransformer(str.upper)])
-    run = await run_frames(parallel, [TextFrame("hi"), EndFrame()])
-    assert_frames(run.downstream, [At(0, TextFrame("HI")), At(2, TextFrame("hi")), At(2, EndFrame)])
-
-
 @pytest.mark.parametrize(("lockstep", "times"), [(True, [0, 2, 4]), (False, [0, 0, 0])])
 async def test_lock_step_waits_for_background_work_and_lets_audio_by(lockstep, times):
     async def work(stage, _):

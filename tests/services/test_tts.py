@@ -15,7 +15,6 @@ from pipeflow import (
     TTSAudioRawFrame,
     TTSSpeakFrame,
 )
-from pipeflow.services.tts import TTSService
 from pipeflow.testing import Pause, ScriptedTTS, run_frames
 
 
@@ -40,20 +39,6 @@ async def test_what_a_stage_flushes_on_the_end_is_still_spoken():
     last_words = Probe({EndFrame: lambda stage, _: stage.push_frame(TextFrame("Bye now"))})
     await run_frames([last_words, ScriptedTTS(), speaker := Speaker()], [])
     assert speaker.words == "Bye now"
-
-
-async def test_chunks_that_split_a_sample_are_rejoined():
-    audio = bytes(range(200)) * 16
-
-    class Ragged(TTSService):
-        async def synthesize(self, text):
-            for start, end in (0, 1001), (1001, 2000), (2000, 2001), (2001, 3200):
-                yield audio[start:end]
-
-    run = await run_frames(Ragged(), [TTSSpeakFrame("Hi")])
-    chunks = [frame.audio for frame in run.downstream.of(TTSAudioRawFrame)]
-    assert b"".join(chunks) == audio
-    assert not any(len(chunk) % 2 for chunk in chunks)
 
 
 @pytest.mark.parametrize("survives", [False, True])

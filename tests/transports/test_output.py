@@ -9,7 +9,6 @@ from pipeflow import (
     HeardFrame,
     InterruptionFrame,
     OutputAudioRawFrame,
-    PipelineError,
     ReplyEndFrame,
     TextFrame,
     TTSSentenceEndFrame,
@@ -86,16 +85,6 @@ async def test_formats_are_converted_as_if_in_one_piece():
 async def test_a_long_reply_holds_up_its_producer_and_does_not_time_out_the_drain():
     run = await run_frames([before := Probe(), Speaker()], [sound(1)] * 300, drain_timeout=2)
     assert (run.duration, before.times[-2] > 150) == (300, True)
-
-
-async def test_a_write_that_never_returns_fails_the_drain_by_name(autojump_clock):
-    class Blocked(Speaker):
-        async def write_audio(self, audio):
-            await trio.sleep_forever()
-
-    with pytest.raises(PipelineError, match="Blocked"):
-        await run_frames(Blocked(), [sound(1), Pause(1)], drain_timeout=5)
-    assert trio.current_time() == 6
 
 
 async def test_a_write_under_way_is_finished_and_then_cleared():

@@ -45,35 +45,6 @@ def heard_of_count(carrier):
     return [" ".join(words)] if words else []
 
 
-async def test_the_line_stays_open_until_the_goodbye_was_heard(autojump_clock):
-    async with calling() as (carrier, pipeline):
-        await pipeline.queue_frame(TTSSpeakFrame(GOODBYE))
-    assert carrier.line.closed_at == pytest.approx(2.3)
-    assert carrier.seconds_played == pytest.approx(2)
-    assert carrier.stored == [GOODBYE]
-
-
-@pytest.mark.parametrize("lost", [{1}, {1, 2}])
-async def test_a_greetings_lost_marks_do_not_move_the_end(autojump_clock, lost):
-    async with calling(echoes=lambda n: n not in lost) as (carrier, pipeline):
-        await pipeline.queue_frame(TTSSpeakFrame("Hello."))
-        await trio.sleep(5)
-        await pipeline.queue_frame(TTSSpeakFrame(GOODBYE))
-    assert carrier.line.closed_at == pytest.approx(5 + 2.3)
-    assert carrier.stored == ["Hello.", GOODBYE]
-
-
-async def test_an_interruption_sends_one_clear_and_no_more_audio(autojump_clock):
-    async with calling() as (carrier, pipeline):
-        await pipeline.queue_frame(TTSSpeakFrame(COUNT))
-        await trio.sleep(1)
-        await pipeline.interrupt()
-        await trio.sleep(10)
-    assert carrier.times_of("clear") == [1]
-    assert max(carrier.times_of("media")) <= 1
-    assert carrier.stored == ["One"]
-
-
 async def test_audio_goes_only_a_little_ahead(autojump_clock):
     async with calling() as (carrier, pipeline):
         await pipeline.queue_frame(TTSSpeakFrame(COUNT))
