@@ -220,13 +220,13 @@ class _Backlog(Combinator[T], Generic[T, U]):
     def __init__(self, into: SendChannel[U]) -> None:
         super().__init__(into)
         self._into = into
-        self._sending = False
+        self.is_sending = False
         self.held: deque[U] = deque()
 
     async def _send_held(self, may_go_on: Callable[[], bool] = lambda: True) -> None:
-        if self._sending:  # by another task, which will get to these too
+        if self.is_sending:  # by another task, which will get to these too
             return
-        self._sending = True
+        self.is_sending = True
         try:
             while self.held and may_go_on():
                 item = self.held.popleft()
@@ -236,7 +236,7 @@ class _Backlog(Combinator[T], Generic[T, U]):
                     self.held.appendleft(item)
                     raise
         finally:
-            self._sending = False
+            self.is_sending = False
 
     async def release(self) -> None:
         await self._send_held()
@@ -256,7 +256,7 @@ class Gate(_Backlog[T, T]):
         self._limit = limit
 
     async def accept(self, item: T) -> None:
-        if self.is_open and not (self.held or self._sending):
+        if self.is_open and not (self.held or self.is_sending):
             return await self._into.send(item)
         if len(self.held) >= self._limit:
             raise ChannelFullError(f"a gate already holds its limit of {self._limit:,} items")

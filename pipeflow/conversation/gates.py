@@ -91,7 +91,7 @@ class GatedAggregator(_TimedGate):
             await super().process_frame(frame, direction)
             if opens:
                 gate.unlatch()
-        if gate.is_open and gate.held:
+        if gate.is_open and gate.held and not gate.is_sending:
             if is_signal:  # waiting for room in this handler would hold up other signals
                 return self._release_soon.set(0)
             await gate.open()

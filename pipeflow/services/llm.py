@@ -203,9 +203,9 @@ class LLMService(Service):
                 await self._respond(context, response)
 
     async def _respond(self, context: LLMContext, response: Message) -> None:
-        self._follow_up.cancel()  # this request holds every result so far
+        self._note_results_told()
         self._last_response, self._left_unanswered = response, None
-        self._was_generated_whole = self._has_untold_results = False
+        self._was_generated_whole = False
         await self.emit_event("on_request", context)
         self._note_request(context, floor := Floor.of(self))
         await self.push_frame(LLMFullResponseStartFrame(response))
@@ -223,6 +223,11 @@ class LLMService(Service):
         await self.push_frame(LLMFullResponseEndFrame())
         if not went_well:
             await self._apologize()
+
+    def _note_results_told(self) -> None:
+        """Each attempt at a request holds every result so far, so those need no follow-up."""
+        self._follow_up.cancel()
+        self._has_untold_results = False
 
     def _note_request(self, context: LLMContext, floor: Floor) -> None:
         if floor.draft:
@@ -256,6 +261,7 @@ class _Response(Request[str | ToolCall]):
 
     def _ask(self, context: LLMContext) -> Results[str | ToolCall]:
         self.shown = list(context.tools)
+        self._llm._note_results_told()
         return self._llm.generate(context)
 
     async def take(self, result: str | ToolCall) -> None:

@@ -98,6 +98,8 @@ class Speech(Request[Sound]):
             audio, self._half_sample = audio[:whole], audio[whole:]
             self._seconds += whole / 2 / self._sample_rate
         await self._push_timings(self._seconds - self._resumed_at + 1e-6)
+        if audio and self._ahead_of_audio and not self._voiced:
+            await self._push(TTSWordTimingFrame("", 0))  # or the output would guess, if cut now
         if audio:
             await self._push(TTSAudioRawFrame(audio, self._sample_rate))
 
