@@ -245,7 +245,8 @@ class TurnTaking:
             self.last_sound_at = now
             if self.state is S.MUTED and self._outlasts_mute(now):
                 self._fire_words()
-            self._was_muted = self.state is S.MUTED
+            is_unannounced = self.state is S.IDLE and self._floor.is_muted(self._params.mute)
+            self._was_muted = self.state is S.MUTED or is_unannounced
         elif isinstance(frame, InterimTranscriptionFrame):
             is_telling = self.state is S.UNSURE and len(frame.text.split()) > 1
             if self.state is S.DRAFTED or (is_telling and self._intent(frame.text) is Intent.TURN):

@@ -19,7 +19,8 @@ def _set(words: str) -> frozenset[str]:
 
 _OBJECTIONS = _set("no nope not stop wait don't sorry hold hang")
 _ASSENTS = r"m+-?h+m+|mm+ hm+|uh[- ]?huh|yes|yeah|yep|yup|ok|okay|sure|all ?right|right|good|great"
-_MURMURS = r"m+|h+m+|a+h+a?|o+h+|u+h+|u+m+|erm?|wow|cool|nice|i see|got it|go on|うん|ええ|嗯"
+# In Japanese and Chinese each character counts as a word.
+_MURMURS = r"m+|h+m+|a+h+a?|o+h+|u+h+|u+m+|erm?|wow|cool|nice|i see|got it|go on|う ん|え え|嗯"
 _FEEDBACK = re.compile(rf"(?:(?:{_ASSENTS}|{_MURMURS}) ){{1,4}}")
 _ASSENT = re.compile(rf"\b(?:{_ASSENTS})\b")
 # A transcriber's note, such as "[cough]".

@@ -156,13 +156,14 @@ SHIPPED = "Your order has shipped."
         [*speech(0.1, 2.2), (3.5, Final(SHIPPED))],
         [*speech(0.1, 2.2), (1, Final("Your order")), (2.6, Final("has shipped."))],
         [*speech(0.1, 2.2), (2.3, Final("Your order")), (2.7, Final("has shipped."))],
+        [(1, STOP), (1.2, Final("You're older"))],
         [(2, Final(SHIPPED))],
         [(2.3, Final(SHIPPED))],
     ],
-    ids=["audio", "frames", "late", "very late", "split", "split late", "bare", "bare late"],
 )
 async def test_f17_an_echo_into_a_muted_input_is_no_turn(turns, echo):
-    scene = Scene(stt=ScriptedSTT() if len(echo) == 1 else None, mute="bot", **turns)
+    is_audio = callable(echo[0][1])
+    scene = Scene(stt=ScriptedSTT() if is_audio else None, mute="bot", **turns)
     call = await scene.play((0, TTSSpeakFrame(SHIPPED)), *echo, hang_up=9)
     assert scene.context == scene.transcript == [("assistant", SHIPPED)]
     assert call.heard == [SHIPPED]

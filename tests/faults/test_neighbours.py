@@ -95,6 +95,12 @@ async def test_f17_a_cough_is_no_turn_even_if_it_is_transcribed(make_scene, note
     assert (scene.context, call.heard) == ([("user", BOOK), ("assistant", "Sure.")], ["Sure."])
 
 
+@pytest.mark.parametrize("murmur", ["Mhm.", "Uh-huh.", "うん", "ええ。", "嗯"])
+async def test_f17_a_murmur_does_not_cut_the_reply(make_scene, murmur):
+    call = await make_scene([FIVE_SECONDS]).play((0, Typed("Hours?")), *speech(1, 1.4, murmur))
+    assert (call.heard, len(call.requests)) == ([FIVE_SECONDS], 1)
+
+
 async def test_f6_a_turn_that_a_redactor_left_in_brackets_is_a_turn(make_scene):
     assert (await make_scene(["Sure."]).play(*speech(0, 1, "[card number]"))).heard == ["Sure."]
 
