@@ -47,7 +47,7 @@ class Event(Enum):
     SOUND_TO_HOLD_FOR = auto()  # over a reply
     SOUND_TO_PLAY_OVER = auto()  # over a reply that is not to be held
     SOUND_WHILE_MUTED = auto()
-    WORDS = auto()  # spoken, guessed, typed or keyed
+    WORDS = auto()  # spoken, typed or keyed
     WORDS_TO_QUEUE = auto()  # over uninterruptible speech
     FEEDBACK = auto()  # such as "mm-hm"
     PROTECTED = auto()  # uninterruptible speech has begun
@@ -249,8 +249,11 @@ class TurnTaking:
             self._was_muted = self.state is S.MUTED or is_unannounced
         elif isinstance(frame, InterimTranscriptionFrame):
             is_telling = self.state is S.UNSURE and len(frame.text.split()) > 1
-            if self.state is S.DRAFTED or (is_telling and self._intent(frame.text) is Intent.TURN):
+            if self.state is S.DRAFTED:
                 self._fire_words()
+            elif is_telling and self._intent(frame.text) is Intent.TURN:
+                self._false_alarms = (0, 0)  # it is worth holding for, but may yet come to nothing
+                self._take_sound(now)
         self.clock.note_signal(frame, now)
 
     def _take_sound(self, now: float) -> None:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import trio
 from attrs import asdict
 
+from pipeflow.conversation.floor import Floor
 from pipeflow.frames import FrameDirection, MetricsFrame, ServiceCallFrame, TTSSpeakFrame
 from pipeflow.runtime.errors import logger, not_a
 from pipeflow.runtime.processor import FrameProcessor
@@ -96,6 +97,8 @@ class Service(FrameProcessor):
         try:
             await self._carry_out(request)
         except Exception as error:
+            if (self.speaks or self.answers_drafts) and (floor := Floor.of(self)).draft:
+                await floor.wait_until_released()  # no event may come of a draft
             await self._report(error)
             return False
         return True

@@ -268,8 +268,17 @@ class _Response(Request[str | ToolCall]):
         if isinstance(result, ToolCall):
             self.calls.append(result)
         elif result:
-            self._has_text = self._has_text or not result.isspace()
+            self._has_text = self._has_text or self._is_something(result)
             await self._llm.push_frame(LLMTextFrame(result))
+
+    def _is_something(self, text: str) -> bool:
+        """A reply of "..." or an emoji can be read, but would leave a listener in silence."""
+        pipeline = self._llm.pipeline
+        if any(map(str.isalnum, text)):
+            return True
+        return not (
+            text.isspace() or (pipeline and any(each.speaks for each in pipeline.processors))
+        )
 
     async def finish(self) -> None:
         if not (self.calls or self._has_text):

@@ -28,6 +28,8 @@ DOWNSTREAM = FrameDirection.DOWNSTREAM
 # A second's worth, and what may come at once after the network has stalled.
 MESSAGES, BYTES, AUDIO_SECONDS = (300, 3000), (1 << 20, 32 << 20), (2, 30)
 MOST_EARLY_FRAMES = 100
+# Audio that stops for this long, as when a microphone is unplugged, counts as silence.
+AUDIO_GAP = 2.0
 
 
 class RemoteTransport(Transport):
@@ -136,7 +138,12 @@ class _Input(BaseInputTransport):
         for frame in early:
             self.deliver(frame)
         try:
-            await trio.sleep_forever()
+            while True:
+                self._has_had_audio = False
+                await trio.sleep(AUDIO_GAP)
+                if self.vad and self.vad.speaking and not self._has_had_audio:
+                    rate = self.stream.sample_rate  # or the caller would be speaking for ever
+                    self.stream.add(bytes(SAMPLE_WIDTH * rate), rate)
         finally:
             self.stream.stop()
 
@@ -151,6 +158,7 @@ class _Input(BaseInputTransport):
             self._transport.line.close("too_fast")
 
     def _deliver_audio(self, audio: bytes, sample_rate: int, changes: list[bool]) -> None:
+        self._has_had_audio = True
         self.deliver(InputAudioRawFrame(audio, sample_rate))
         for started in changes:
             self._transport._paused_at = None if started else trio.current_time()

@@ -3,12 +3,17 @@ import wave
 import numpy as np
 import pytest
 import trio
+from lines import FakeLine
 
+from pipeflow import UserStoppedSpeakingFrame
 from pipeflow.audio import mulaw
 from pipeflow.audio.batch import BatchedStream
 from pipeflow.audio.convert import AudioConverter
 from pipeflow.audio.silero import SileroVAD
 from pipeflow.audio.vad import VAD
+from pipeflow.testing import Pause, run_frames
+from pipeflow.transports.base import CallInfo
+from pipeflow.transports.remote import RemoteTransport
 
 
 def speech(jfk, rate, gain, noise, seed):
@@ -86,3 +91,12 @@ def test_mu_law_agrees_with_libsndfile(tmp_path):
     every = np.arange(-32768, 32768).astype("<i2")
     again = np.frombuffer(mulaw.decode(mulaw.encode(every.tobytes())), "<i2")
     assert np.all(np.abs(again - every.astype(int)) <= np.abs(every.astype(int)) / 30 + 5)
+
+
+async def test_audio_that_stops_in_the_middle_of_speech_ends_it(jfk, autojump_clock):
+    options = {"sample_rate": 8000, "chunk": 1, "lead": 1}
+    transport = RemoteTransport(FakeLine(), CallInfo(), SileroVAD(), **options)
+    with wave.open(str(jfk)) as file:
+        transport.hear(file.readframes(16000), 16000)
+    run = await run_frames(transport.input(), [Pause(9)])
+    assert run.downstream.times_of(UserStoppedSpeakingFrame) == [pytest.approx(4, abs=0.1)]

@@ -9,6 +9,7 @@ from pipeflow import (
     EndFrame,
     GatedLLMContextAggregator,
     InputDTMFFrame,
+    InterimTranscriptionFrame,
     LLMContext,
     LLMContextAggregatorPair,
     LLMContextFrame,
@@ -19,6 +20,8 @@ from pipeflow import (
     TTSSpeakFrame,
     TurnAwareTranscriptProcessor,
     TurnDetector,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
     open_pipeline,
 )
 from pipeflow.testing import (
@@ -388,3 +391,32 @@ async def test_typed_text_keeps_its_place_between_two_utterances():
 
     call = await simulate_call(make_agent(ScriptedLLM(["Ok."]), stt=ScriptedSTT(delay=1)), script)
     assert said(call.messages)[0] == ("user", "one two three")
+
+
+async def test_a_guess_that_never_becomes_words_only_holds_the_reply():
+    async def script(caller):
+        await caller.type("Hi")
+        await caller.wait(1.3)
+        guess = InterimTranscriptionFrame("can you")
+        await caller.pipeline.queue_frames(
+            [UserStartedSpeakingFrame(), guess, UserStoppedSpeakingFrame()]
+        )
+        await caller.listen()
+
+    assert (await simulate_call(Agent(LONG), script)).heard == [LONG]
+
+
+async def test_trouble_in_a_discarded_draft_is_no_event():
+    async def script(caller):
+        await caller.say("Book Friday")
+        await caller.say("please")
+        await caller.listen()
+
+    agent = Agent()
+    agent.llm = ScriptedLLM(lambda said: "Ok." if "please" in said[0]["content"] else OSError())
+    call = await simulate_call(agent, script)
+    assert (call.heard, call.errors, agent.pair.user.wasted_requests) == (["Ok."], [], 1)
+
+
+async def test_a_reply_with_nothing_to_say_is_asked_for_again():
+    assert (await simulate_call(Agent("🎉", "Hooray."), ["Hi"])).heard == ["Hooray."]

@@ -108,7 +108,11 @@ async def test_a_failing_script_fails_the_test_with_its_own_error():
 
 async def test_a_silent_bot_a_finished_call_and_a_short_script_are_all_loud():
     with pytest.raises(AssertionError, match="said nothing for 30 s"):
-        await simulate_call(production_agent, ["Hi"], **scripted("🎉"))
+        await simulate_call(
+            production_agent,
+            ["Hi"],
+            **scripted() | {"llm": ScriptedLLM(["Hi."], delay=99, timeout=200)},
+        )
     with pytest.raises(AssertionError, match="the call is over: transferred"):
         services = scripted(ToolCall("transfer", {"to": "x"}), "Bye.")
         await simulate_call(production_agent, ["Hi", "Hello?"], **services)
