@@ -1,0 +1,191 @@
+"""The observer: turns each push into a line, and hands the lines to a thread that writes them."""
+
+import os
+import threading
+from contextvars import ContextVar
+from functools import partial
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from pipeflow.conversation.floor import Floor
+from pipeflow.frames import (
+    ErrorFrame,
+    Frame,
+    FrameDirection,
+    HeardFrame,
+    InputAudioRawFrame,
+    LLMContextFrame,
+    TurnDelayFrame,
+)
+from pipeflow.observers.frames.contents import contents, declared
+from pipeflow.observers.frames.lines import FORMAT, VERSION, Header, Line, Noted, Pushed, encode
+from pipeflow.observers.frames.taps import Taps, stage_of
+from pipeflow.observers.recording import MOST_WAITING, _on_disk
+from pipeflow.runtime.courier import Courier
+from pipeflow.runtime.delay import DelayMeter
+from pipeflow.runtime.observer import CallObserver, FramePushed
+from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.runtime.work import current_work
+
+# Seconds that a line may wait in memory, and so the most that a crash can lose.
+WRITE_WITHIN = 0.25
+# Bytes that may pile up behind a slow disk.
+MOST_BEHIND = 8 << 20
+# The caller's audio never lets up, so it gets one line for this many seconds.
+AUDIO_PER_LINE = 1.0
+LEAST_CHANGE_OF_LATENCY = 0.005
+
+# Set in a replay, where the agent's own recorder must not write the call again.
+is_replay = ContextVar("pipeflow_is_replay", default=False)
+
+
+class FrameRecorder(CallObserver):
+    """Make one for each call. The file is complete when the pipeline's `async with` block ends.
+
+    It must not exist yet. Trouble goes to `on_error`, and the call goes on.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self._has_begun = self._is_recording = False
+        self._waiting = bytearray()
+        self._news, self._nap = trio.Event(), trio.CancelScope()
+        self._numbers: dict[int, int] = {}
+        self._taps = Taps(self._write, lambda: trio.current_time() - self._began)
+        self._meter = DelayMeter(lambda delay: self._write_frame(delay, None))
+        self._output: Any = None
+        self._latency = self._audio = 0.0
+
+    def on_push_frame(self, pushed: FramePushed) -> None:
+        if not self._has_begun:
+            self._begin(pushed.timestamp)
+        if not self._is_recording:
+            return
+        frame, source = pushed.frame, pushed.source
+        if not (_is_passed_on(frame) or isinstance(frame, HeardFrame | TurnDelayFrame)):
+            self._note(frame, source, pushed.direction)
+        if isinstance(frame, DelayMeter.handles):
+            self._meter.on_push_frame(pushed)
+
+    def _begin(self, now: float) -> None:
+        assert self.pipeline is not None
+        self._has_begun, self._began = True, now
+        if is_replay.get():
+            return
+        self._is_recording, processors = True, self.pipeline.processors
+        stages = [stage_of(each) for each in processors]
+        self._write(Header(FORMAT, VERSION, stages))
+        for number, (processor, stage) in enumerate(zip(processors, stages, strict=True)):
+            self._numbers[id(processor)] = number
+            self._taps.attach(number, processor, stage.role)
+        self._taps.attach_floor(floor := Floor.of(processors[0]))
+        self._output = floor.output
+        Courier(self.pipeline._run, type(self).__name__).post(self._record)
+
+    def _note(self, frame: Frame, source: FrameProcessor | None, direction: FrameDirection) -> None:
+        if isinstance(frame, InputAudioRawFrame):
+            return self._count_audio(frame, source)
+        self._write_frame(frame, source, upstream=direction is FrameDirection.UPSTREAM)
+        is_draft = isinstance(frame, LLMContextFrame) and frame.is_draft
+        if is_draft and source and source.takes_text_as_input and (draft := Floor.of(source).draft):
+            self._taps.follow_draft(draft)
+        if source is self._output and (timeline := getattr(source, "timeline", None)):
+            self._note_latency(timeline.latency)
+
+    def _note_latency(self, latency: float) -> None:
+        if abs(latency - self._latency) >= LEAST_CHANGE_OF_LATENCY:
+            self._latency = latency
+            self._write(Noted(trio.current_time() - self._began, "latency", latency))
+
+    def _count_audio(self, frame: InputAudioRawFrame, source: FrameProcessor | None) -> None:
+        if source is None or hasattr(source, "push_audio"):  # not a later stage's filtered copy
+            self._audio += frame.duration
+        if self._audio >= AUDIO_PER_LINE:
+            now, stage = trio.current_time() - self._began, self._numbers.get(id(source))
+            self._write(Pushed(now, "InputAudioRawFrame", stage, {"audio": round(self._audio, 6)}))
+            self._audio = 0.0
+
+    def _write_frame(self, frame: Frame, source: object, *, upstream: bool = False) -> None:
+        name, own_name = declared(type(frame))[0], type(frame).__name__
+        now, stage = trio.current_time() - self._began, self._numbers.get(id(source))
+        subclass, within = "" if own_name == name else own_name, self._taps.current_request
+        self._write(Pushed(now, name, stage, contents(frame), subclass, upstream, within))
+
+    def _write(self, line: Header | Line) -> None:
+        if not self._is_recording:
+            return
+        try:
+            self._waiting += encode(line)
+            if len(self._waiting) > MOST_BEHIND:
+                raise OSError(f"the disk is over {MOST_BEHIND >> 20} MB behind")
+        except Exception as error:  # taps run inside the call's own stages
+            self._give_up(error)
+        self._news.set()
+        if len(self._waiting) > MOST_WAITING:
+            self._nap.cancel()
+
+    async def _record(self) -> None:
+        assert self.pipeline is not None
+        run, file = self.pipeline._run, _File(self.path)
+        try:
+            while self._is_recording:
+                is_last = run.finished.is_set()
+                lines, self._waiting, self._news = bytes(self._waiting), bytearray(), trio.Event()
+                await _on_disk(file.finish if is_last else file.write, lines)
+                if is_last:
+                    return
+                await self._news.wait()  # the call's last frame is a line too
+                is_full = len(self._waiting) > MOST_WAITING
+                with trio.move_on_after(0 if is_full else WRITE_WITHIN) as self._nap:
+                    await run.finished.wait()
+        except Exception as error:
+            self._give_up(error)
+        finally:
+            self._is_recording = False
+            file.abandon()
+
+    def _give_up(self, error: Exception) -> None:
+        assert self.pipeline is not None
+        if self._is_recording:
+            self._is_recording, self._waiting = False, bytearray()
+            problem = f"stopped recording to {self.path}: {getattr(error, 'strerror', '') or error}"
+            self.pipeline._run.report(ErrorFrame(problem, False, error, type(self).__name__))
+
+
+def _is_passed_on(frame: Frame) -> bool:
+    """By identity, so that a stage's changed copy of a frame is recorded."""
+    work = current_work.get()
+    is_in_hand = work is not None and work.frame is frame and not work.in_background
+    return is_in_hand and not hasattr(frame, "carrier")  # the runtime announces those only once
+
+
+class _File:
+    """Unbuffered, so that a line outlives the process once it has been written."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: FileIO | None = None
+        self._lock = threading.Lock()
+
+    def write(self, lines: bytes) -> None:
+        with self._lock:
+            self._file = self._file or FileIO(self._path, "x", opener=partial(os.open, mode=0o600))
+            while lines:
+                lines = lines[self._file.write(lines) :]
+
+    def finish(self, lines: bytes) -> None:
+        self.write(lines)
+        self._close()
+
+    def abandon(self) -> None:
+        """Close in the background, after any write that is stuck."""
+        if not (self._file and self._file.closed):
+            trio.lowlevel.start_thread_soon(self._close, lambda _: None)
+
+    def _close(self) -> None:
+        with self._lock:
+            if self._file:
+                self._file.close()
