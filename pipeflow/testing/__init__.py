@@ -6,6 +6,7 @@ from pipeflow.testing.calls import Call, ToolUse, chat, simulate_call
 from pipeflow.testing.frames import FrameLog, FrameRun, Pause, run_frames
 from pipeflow.testing.matching import At, assert_frames
 from pipeflow.testing.phone import Phone
+from pipeflow.testing.replay import ReplayError, replay_call
 from pipeflow.testing.services import ScriptedLLM, ScriptedStreamingTTS, ScriptedSTT, ScriptedTTS
 from pipeflow.testing.simulator import check_calls
 
@@ -17,6 +18,7 @@ __all__ = [
     "FrameRun",
     "Pause",
     "Phone",
+    "ReplayError",
     "ScriptedLLM",
     "ScriptedSTT",
     "ScriptedStreamingTTS",
@@ -26,6 +28,7 @@ __all__ = [
     "assert_frames",
     "chat",
     "check_calls",
+    "replay_call",
     "run_frames",
     "simulate_call",
 ]

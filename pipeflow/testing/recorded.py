@@ -1,0 +1,300 @@
+"""Services that do what a recording says that theirs did, on the real base classes."""
+
+import math
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Collection
+from contextlib import aclosing
+from typing import Any, NoReturn
+
+import trio
+
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.floor import Floor
+from pipeflow.conversation.tools.context import Wishes
+from pipeflow.conversation.tools.runner import ToolRunner, _Running
+from pipeflow.conversation.turn_params import TurnDetector
+from pipeflow.frames import (
+    EndFrame,
+    Frame,
+    FrameDirection,
+    STTStartedFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+)
+from pipeflow.observers.frames.lines import Gave, Returned
+from pipeflow.observers.frames.reading import Attempt
+from pipeflow.observers.frames.taps import question_in, signature_of
+from pipeflow.runtime.errors import logger
+from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.services.llm import LLMService, ToolCall
+from pipeflow.services.requests import Results, ServiceError
+from pipeflow.services.stt import BaseSTTService
+from pipeflow.services.tts import StreamingTTSService, TTSService, Utterance, WordTiming
+from pipeflow.services.tts.speech import Sound
+from pipeflow.testing import speech
+
+# On a real clock, steps that the virtual one takes at once are up to this far apart.
+SLACK = 0.1
+# A request that was over this long ago gives way to a later one like it.
+LONG_AGO = 30.0
+
+
+class Tape:
+    """One stage's recorded attempts. Each is used once, and a discarded draft's is given back."""
+
+    def __init__(self) -> None:
+        self.attempts: list[Attempt] = []
+        self.now: Callable[[], float] = trio.current_time
+        # Ends the replay, given what the agent has asked for.
+        self.on_missing: Callable[[str], None] = lambda _: None
+
+    def take(self, operation: str, fits: Callable[[Attempt], bool]) -> Attempt | None:
+        fitting = [each for each in self.attempts if each.operation == operation and fits(each)]
+        now = self.now()
+        due = (
+            each for each in fitting if now <= each.ended + (SLACK if each.was_cut else LONG_AGO)
+        )
+        if attempt := next(due, fitting[-1] if fitting else None):
+            self.attempts.remove(attempt)
+        return attempt
+
+    def give_back(self, attempt: Attempt) -> None:
+        """Unless the recorded draft was discarded too, and the question asked again."""
+        if not any(each.asked == attempt.asked for each in self.attempts):
+            self.attempts.append(attempt)
+
+    async def miss(self, what: str) -> NoReturn:
+        self.on_missing(what)
+        await trio.sleep_forever()
+
+    async def play(
+        self, attempt: Attempt, host: FrameProcessor, began: float
+    ) -> AsyncGenerator[Gave, None]:
+        """Its results at their pace. If it was cut, this returns only if the replay's is not."""
+        for event in attempt.events:
+            await _sleep_until(began + event.t - attempt.began)
+            if isinstance(event, Gave):
+                yield event
+            else:
+                await host.push_error(str(event.fields.get("error")))
+        await _sleep_until(began + attempt.ended - attempt.began + SLACK * attempt.was_cut)
+        if trouble := attempt.trouble:
+            raise ServiceError(
+                trouble.message,
+                fatal=trouble.fatal,
+                transient=trouble.transient,
+                retry_after=trouble.retry_after,
+            )
+
+
+async def _sleep_until(deadline: float) -> None:
+    """Results that came together must not be parted by a checkpoint, or by rounding."""
+    if deadline > trio.current_time() + 1e-9:
+        await trio.sleep_until(deadline)
+
+
+class RecordedSTT(BaseSTTService):
+    """Its frames go out when they did. `pending` has each one's time on trio's clock."""
+
+    handles = (UserStartedSpeakingFrame, UserStoppedSpeakingFrame)
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.pending: deque[tuple[float, Frame]] = deque()
+        self.next_speech_at: Callable[[], float] = lambda: math.inf
+
+    async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
+        if isinstance(frame, UserStoppedSpeakingFrame) and self.pending:
+            at, following = self.pending[0]
+            if isinstance(following, STTStartedFrame) and at <= trio.current_time() + SLACK:
+                await self.push_next()  # it goes ahead of the signal that caused it
+        elif isinstance(frame, EndFrame):
+            limit = self.next_speech_at()  # an agent that ends sooner hears no more
+            with self.working(has_own_timeout=True):
+                while self.pending and self.pending[0][0] < limit:
+                    await self.push_when_due(self.pending[0])
+        await self.push_frame(frame, direction)
+
+    async def push_when_due(self, item: tuple[float, Frame]) -> None:
+        await _sleep_until(item[0])
+        if self.pending and self.pending[0] is item:
+            await self.push_next()
+
+    async def push_next(self) -> None:
+        await self.push_frame(self.pending.popleft()[1])
+
+
+class RecordedLLM(LLMService):
+    """Requests that the recording can't answer go to `spare`, if there is one."""
+
+    def __init__(
+        self, spare: LLMService | None, run_tools: Collection[str], **options: Any
+    ) -> None:
+        super().__init__(timeout=math.inf, **options)
+        self.tape, self._spare = Tape(), spare
+        self._runner = _RecordedTools(self, self._finish_round, lambda: self._has_floor)
+        self._runner.tape, self._runner.real = self.tape, run_tools
+
+    async def setup(self) -> None:
+        if self._spare and not self._spare.pipeline:
+            await self._adopt(self._spare)
+
+    async def cleanup(self) -> None:
+        if self._spare and self._spare._runtime_stage is self._runtime_stage:
+            await self._spare.cleanup()
+
+    async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
+        question, began = question_in(context.messages), trio.current_time()
+        floor, has_begun = Floor.of(self), False
+        while not has_begun and (attempt := self._attempt_for(question, floor)):
+            async with aclosing(self.tape.play(attempt, self, began)) as results:
+                async for result in results:
+                    has_begun = True
+                    if call := result.call:
+                        details: Any = {"is_garbled": call.is_garbled, "extra": call.extra}
+                        yield ToolCall(call.name, call.arguments, call.id, **details)
+                    else:
+                        yield result.text
+            if not attempt.was_cut:
+                return
+        if self._spare and not has_begun:
+            async with aclosing(self._spare.generate(context)) as pieces:
+                async for piece in pieces:
+                    yield piece
+            return
+        await floor.wait_until_released()  # a draft may yet be discarded
+        if has_begun:
+            await self.tape.miss(f"the rest of the answer to {question!r}, which was cut short")
+        await self.tape.miss(f"an answer to {question!r} (pass llm= to give one)")
+
+    def _attempt_for(self, question: str, floor: Floor) -> Attempt | None:
+        attempt = self.tape.take("llm", lambda each: each.asked == question)
+        if attempt and floor.draft and not attempt.was_cut:
+            floor.draft.on_discard.append(lambda: self.tape.give_back(attempt))
+        return attempt
+
+
+class _RecordedTools(ToolRunner):
+    tape: Tape
+    real: Collection[str]
+
+    async def _result_of(self, running: _Running) -> Any:
+        name, signature = running.call.name, signature_of(running.call)
+        if name in self.real:
+            return await super()._result_of(running)
+        with self._host.working(has_own_timeout=True):
+            if attempt := self.tape.take("tool", lambda each: each.asked == signature):
+                events = self.tape.play(attempt, self._host, trio.current_time())
+                async with aclosing(events):
+                    async for event in events:
+                        if event.returned:
+                            running.wishes = self._wishes(event.returned, running.round.context)
+                            return event.returned.result
+                        await self._say(running, event.text or "")
+            await self.tape.miss(f"a result of {signature} (pass run_tools=[{name!r}] to run it)")
+
+    def _wishes(self, returned: Returned, context: LLMContext) -> Wishes:
+        known = {t["function"]["name"]: t for t in context.tools if t["type"] == "function"}
+        tools = [
+            known.get(name, {"type": "function", "function": {"name": name}})
+            for name in returned.tools or ()
+        ]
+        offered = None if returned.tools is None else tools
+        return Wishes(returned.skips_follow_up, returned.end_reason, returned.instructions, offered)
+
+
+class RecordedSummaries:
+    def __init__(self, host: FrameProcessor) -> None:
+        self.tape, self._host = Tape(), host
+
+    async def complete(self, context: LLMContext) -> str:
+        tape = self.tape
+        if attempt := tape.take("summary", lambda a: bool(a.events or a.trouble or a.was_cut)):
+            async with aclosing(tape.play(attempt, self._host, trio.current_time())) as results:
+                async for result in results:
+                    return result.text or ""
+        await tape.miss("a summary")
+
+
+class RecordedDetector(TurnDetector):
+    """In place of one that listens, since there is no sound. Other turns go by their words."""
+
+    def __init__(self, host: FrameProcessor) -> None:
+        self.tape, self._host = Tape(), host
+
+    async def is_finished(self, text: str, audio: bytes) -> bool:
+        tape = self.tape
+        if attempt := tape.take("verdict", lambda each: each.asked == text):
+            async with aclosing(tape.play(attempt, self._host, trio.current_time())) as results:
+                async for result in results:
+                    return bool(result.is_finished)
+        return bool(super().is_finished(text, audio))
+
+
+class RecordedTTS(TTSService):
+    """Silence of the recorded lengths. Text with none recorded takes the test kit's usual time."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(sample_rate=speech.SAMPLE_RATE, timeout=math.inf, **options)
+        self.tape = Tape()
+
+    def update_settings(self, **changes: Any) -> None:
+        """What came of them is in the recording."""
+
+    def synthesize(self, text: str) -> Results[Sound]:
+        return self.stream(Utterance(text))
+
+    async def stream(self, utterance: Utterance) -> Results[Sound]:
+        def fits(attempt: Attempt) -> bool:
+            recorded, asked = attempt.asked.strip(), utterance.text.strip()
+            may_grow = not utterance.is_closed and recorded.startswith(asked)
+            return recorded == asked or may_grow or (attempt.was_cut and asked.startswith(recorded))
+
+        # Sound that was recorded at the same instant as its text must still come after it.
+        began, voice = trio.current_time() + (0 if utterance.is_closed else 1e-7), _Silence()
+        send, pieces = trio.open_memory_channel[str | None](math.inf)
+        with utterance.forwarding_to(send.send_nowait):
+            attempt = None
+            while not voice.seconds and (attempt := self.tape.take("tts", fits)):
+                async with aclosing(self.tape.play(attempt, self, began)) as results:
+                    async for result in results:
+                        yield voice.sound_of(result)
+                if not attempt.was_cut:
+                    break
+            covered = len(attempt.asked.split()) if attempt and not attempt.was_cut else 0
+            made_up = -voice.seconds if attempt and attempt.was_cut else 0.0
+            while await pieces.receive():
+                words = len(utterance.text.split())
+                made_up += max(words - covered, 0) * speech.SECONDS_PER_WORD
+                if made_up > 0:
+                    problem = "%s: the recording lacks some speech, so its length is made up"
+                    logger.warning(problem, self.name)
+                    yield voice.lasting(made_up)
+                covered, made_up = max(covered, words), min(made_up, 0)
+
+    def _cached(self, spoken: str) -> list[Sound]:
+        def fits(attempt: Attempt) -> bool:
+            is_near = abs(attempt.began - self.tape.now()) < 10 * SLACK
+            return attempt.was_cached and attempt.asked == spoken and is_near
+
+        attempt, voice = next(filter(fits, self.tape.attempts), None), _Silence()
+        return [voice.sound_of(each) for each in attempt.results] if attempt else []
+
+
+class RecordedStreamingTTS(RecordedTTS, StreamingTTSService):
+    pass
+
+
+class _Silence:
+    """Rounds the running total, so that many small pieces don't drift."""
+
+    def __init__(self) -> None:
+        self.seconds, self._size = 0.0, 0
+
+    def sound_of(self, result: Gave) -> Sound:
+        return WordTiming(*result.word) if result.word else self.lasting(result.audio or 0)
+
+    def lasting(self, seconds: float) -> bytes:
+        self.seconds += seconds
+        earlier, self._size = self._size, math.ceil(2 * speech.SAMPLE_RATE * self.seconds - 1e-4)
+        return bytes(max(self._size - earlier, 0))
