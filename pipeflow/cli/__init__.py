@@ -27,6 +27,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from pipeflow.cli.serve import serve_command
 
             return serve_command(options, arguments)
+        if options.command == "timeline":
+            from pipeflow.cli.timeline import write_timeline
+
+            print(write_timeline(options.recording, options.output))
+            return 0
         return _talk(options) if options.command == "talk" else _print_token(options)
     except (ImportError, OSError, PipelineError, ValueError) as error:
         if isinstance(error, BrokenModuleError):

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 Number = TypeVar("Number", int, float)
@@ -34,6 +35,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             "print a token that lets its bearer call",
             ", on any server that has the same PIPEFLOW_SECRET.",
         )
+    )
+    _add_timeline(
+        command("timeline", "draw a recorded call as an HTML page", ", and print the page's path.")
     )
     options = parser.parse_args(arguments)
     is_live = options.command == "talk" and options.recording is None and options.say is None
@@ -114,6 +118,13 @@ def _add_token(token: argparse.ArgumentParser) -> None:
         default=3600,
         metavar="S",
         help="seconds for which it can start calls (default: %(default)s)",
+    )
+
+
+def _add_timeline(timeline: argparse.ArgumentParser) -> None:
+    timeline.add_argument("recording", type=Path, help="a file that FrameRecorder wrote")
+    timeline.add_argument(
+        "-o", "--output", type=Path, metavar="HTML", help="(default: the same name, with .html)"
     )
 
 

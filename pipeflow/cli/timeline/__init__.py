@@ -1,0 +1,36 @@
+"""`pipeflow timeline`: a recorded call as one HTML page that needs nothing else."""
+
+import json
+import os
+from base64 import b64encode
+from functools import partial
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from attrs import asdict
+
+from pipeflow.cli.timeline.chart import chart_of
+from pipeflow.observers.frames.reading import read_recording
+
+
+def write_timeline(recording: Path, page: Path | None) -> Path:
+    page = page or recording.with_suffix(".html")
+    chart = chart_of(read_recording(recording), recording.name)
+    if page.exists() and page.samefile(recording):
+        raise ValueError(f"the page would overwrite {recording}: name another file with -o")
+    template, style, script = (
+        (files(__name__) / name).read_text(encoding="utf-8")
+        for name in ("page.html", "style.css", "draw.js")
+    )
+    html = Template(template).substitute(
+        style=style,
+        script=script,
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+        # With no "<", nothing that a caller said can end the element.
+        chart=json.dumps(asdict(chart), separators=(",", ":")).replace("<", "\\u003c"),
+    )
+    with open(page, "wb", opener=partial(os.open, mode=0o600)) as file:
+        file.write(html.encode())
+    return page
