@@ -17,7 +17,8 @@ from collections.abc import Callable
 
 from attrs import define, field, frozen
 
-from pipeflow.conversation.turns import Act, State, Step, TurnTaking
+from pipeflow.conversation.turn_rules import Act, State
+from pipeflow.conversation.turns import Step, TurnTaking
 from pipeflow.frames import (
     Frame,
     ReplyEndFrame,

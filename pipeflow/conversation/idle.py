@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from pipeflow.conversation.floor import Floor
-from pipeflow.conversation.turns import State, TurnTaking
+from pipeflow.conversation.turn_rules import State
+from pipeflow.conversation.turns import TurnTaking
 from pipeflow.runtime.pipeline import Pipeline
 
 

@@ -1,22 +1,17 @@
 """Turn taking. No I/O and no clock: the caller's frames go in, and things to do come out.
 
-A sound means little until its words are known. So a sound over a reply only holds the reply, and
-the words then decide between interrupting and going on. In the same way, a pause only starts a
-draft of the answer, and the silence then decides between confirming and discarding it.
-
-Each frame is first sorted into an `Event`, by what the bot is doing and what the words mean.
-`RULES` says what follows. An event that has no rule in a state changes nothing.
+What the bot is doing, and what the words mean, make each frame an event of `turn_rules`.
 """
 
 import math
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import NamedTuple
 
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.repeats import Repeats
 from pipeflow.conversation.turn_clock import LATE_WORDS, SIGNALS, TurnClock
 from pipeflow.conversation.turn_params import LLMUserAggregatorParams
+from pipeflow.conversation.turn_rules import RULE_FOR, A, Act, E, Event, S
 from pipeflow.frames import (
     Frame,
     InputDTMFFrame,
@@ -30,84 +25,8 @@ from pipeflow.frames import (
 from pipeflow.text.intent import Intent, intent_of, is_noise, plain_words
 from pipeflow.text.words import join_phrases
 
-__all__ = ["SIGNALS", "Act", "State", "Step", "TurnTaking"]
+__all__ = ["SIGNALS", "Step", "TurnTaking"]
 
-
-class State(Enum):
-    IDLE = auto()
-    MUTED = auto()  # a sound that is being ignored, and its words with it
-    UNSURE = auto()  # a sound over a reply, which may come to nothing
-    QUEUED = auto()  # a turn, waiting for uninterruptible speech to end
-    OPEN = auto()  # a turn
-    DRAFTED = auto()  # a turn that has paused, with its answer under way
-
-
-class Event(Enum):
-    SOUND = auto()
-    SOUND_TO_HOLD_FOR = auto()  # over a reply
-    SOUND_TO_PLAY_OVER = auto()  # over a reply that is not to be held
-    SOUND_WHILE_MUTED = auto()
-    WORDS = auto()  # spoken, typed or keyed
-    WORDS_TO_QUEUE = auto()  # over uninterruptible speech
-    FEEDBACK = auto()  # such as "mm-hm"
-    PROTECTED = auto()  # uninterruptible speech has begun
-    FREED = auto()  # it has ended
-    PAUSE = auto()  # all the words so far are in, and may be the whole turn
-    SILENCE = auto()  # the caller has finished
-    TOO_LONG = auto()  # a held reply can't wait any longer
-    HUNG_UP = auto()
-
-
-class Act(Enum):
-    HOLD = auto()
-    RELEASE = auto()
-    INTERRUPT = auto()
-    KEEP = auto()  # these words are part of the turn
-    NOTE = auto()  # these words are for the transcript alone
-    DRAFT = auto()
-    DISCARD = auto()
-    END = auto()  # store the turn, and answer it or confirm its draft
-
-
-S, E, A = State, Event, Act
-TAKE_OVER = (A.INTERRUPT, A.RELEASE, A.KEEP)
-ANY_SOUND = (E.SOUND, E.SOUND_TO_HOLD_FOR, E.SOUND_TO_PLAY_OVER)
-NO_TURN = (S.IDLE, S.MUTED)
-
-# In these states           these events                      do this          and lead to
-RULES = (
-    (NO_TURN,               (E.SOUND,),                       (A.INTERRUPT,),  S.OPEN),
-    (NO_TURN,               (E.SOUND_TO_HOLD_FOR,),           (A.HOLD,),       S.UNSURE),
-    (NO_TURN,               (E.SOUND_TO_PLAY_OVER,),          (),              S.UNSURE),
-    ((S.IDLE,),             (E.SOUND_WHILE_MUTED,),           (),              S.MUTED),
-    (NO_TURN,               (E.WORDS,),                       TAKE_OVER,       S.OPEN),
-    ((*NO_TURN, S.UNSURE),  (E.WORDS_TO_QUEUE,),              (A.KEEP,),       S.QUEUED),
-    ((S.IDLE,),             (E.FEEDBACK,),                    (A.NOTE,),       S.IDLE),
-    ((S.MUTED,),            (E.SILENCE,),                     (),              S.IDLE),
-
-    ((S.UNSURE,),           (E.SOUND_TO_HOLD_FOR,),           (A.HOLD,),       S.UNSURE),
-    ((S.UNSURE,),           (E.PROTECTED, E.HUNG_UP),         (A.RELEASE,),    S.UNSURE),
-    ((S.UNSURE,),           (E.SOUND, E.WORDS, E.TOO_LONG),   TAKE_OVER,       S.OPEN),
-    ((S.UNSURE,),           (E.SILENCE,),                     (A.RELEASE, A.NOTE), S.IDLE),
-
-    ((S.QUEUED,),           (E.WORDS_TO_QUEUE,),              (A.KEEP,),       S.QUEUED),
-    ((S.QUEUED,),           (E.FREED,),                       (A.INTERRUPT,),  S.OPEN),
-
-    ((S.OPEN,),             ANY_SOUND,                        (A.INTERRUPT,),  S.OPEN),
-    ((S.OPEN,),             (E.WORDS,),                       (A.KEEP,),       S.OPEN),
-    ((S.OPEN,),             (E.PROTECTED,),                   (),              S.QUEUED),
-    ((S.OPEN,),             (E.PAUSE,),                       (A.DRAFT,),      S.DRAFTED),
-    ((S.OPEN, S.DRAFTED),   (E.SILENCE,),                     (A.END,),        S.IDLE),
-
-    ((S.DRAFTED,),          (*ANY_SOUND, E.WORDS),            (A.DISCARD, A.KEEP), S.OPEN),
-    ((S.DRAFTED,),          (E.PROTECTED,),                   (A.DISCARD,),    S.QUEUED),
-)  # fmt: skip
-_RULE_FOR = {
-    (state, event): (acts, following)
-    for states, events, acts, following in RULES
-    for state in states
-    for event in events
-}
 
 # A reply is held for no longer, so that endless noise can't stall a call.
 LONGEST_HOLD = 15.0
@@ -216,7 +135,7 @@ class TurnTaking:
             self._wait_for(is_finished)
 
     def _fire(self, event: Event) -> None:
-        acts, self.state = _RULE_FOR.get((self.state, event), ((), self.state))
+        acts, self.state = RULE_FOR.get((self.state, event), ((), self.state))
         for act in acts:
             words: list[TextFrame] = []
             if act in (A.KEEP, A.NOTE):

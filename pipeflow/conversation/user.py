@@ -11,12 +11,15 @@ from attrs import evolve
 from pipeflow.conversation.aggregator import LLMContextAggregator
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.drafts import Drafts
 from pipeflow.conversation.floor import Draft, Floor
 from pipeflow.conversation.idle import IdleWatch
 from pipeflow.conversation.judging import Judge
 from pipeflow.conversation.pictures import Pictures
+from pipeflow.conversation.turn_message import TurnMessage
 from pipeflow.conversation.turn_params import LLMUserAggregatorParams
-from pipeflow.conversation.turns import SIGNALS, Act, State, Step, TurnTaking
+from pipeflow.conversation.turn_rules import Act, State
+from pipeflow.conversation.turns import SIGNALS, Step, TurnTaking
 from pipeflow.frames import (
     CancelFrame,
     EndFrame,
@@ -30,7 +33,6 @@ from pipeflow.frames import (
     LLMContextFrame,
     LLMResumeFrame,
     LLMTextFrame,
-    MetricsFrame,
     StartFrame,
     TextFrame,
     TTSSpeakFrame,
@@ -73,7 +75,6 @@ class LLMUserAggregator(LLMContextAggregator):
         super().__init__(context, params, name=name)
         if params.turn_detector.audio_seconds:
             self.handles = (*self.handles, InputAudioRawFrame)
-        self.wasted_requests = 0
         self._pictures = Pictures(self._context, params.recent_pictures)
         self._judge = Judge(self, params.turn_detector, self._on_verdict)
         self._timer = Timer(self, self._advance, awaits_input=True)
@@ -82,12 +83,13 @@ class LLMUserAggregator(LLMContextAggregator):
         self._is_acting = self._was_sent = False
         self._may_answer = True
         self._interrupted_for: tuple[Frame, set[int]] | None = None
-        self._had_words = self._has_whole_phrases = self._continues_last = False
-        self._draft: Draft | None = None
-        self._last_message: Message | None = None
-        # What `_last_message` said before this turn, once this turn has been written into it.
-        self._earlier_words: str | None = None
+        self._had_words = self._has_whole_phrases = False
+        self._drafts, self._message = Drafts(self, self._context), TurnMessage(self._context)
         self._replies_when_asked: int | None = None
+
+    @property
+    def wasted_requests(self) -> int:
+        return self._drafts.wasted
 
     @cached_property
     def _assistant(self) -> LLMAssistantAggregator | None:
@@ -142,7 +144,7 @@ class LLMUserAggregator(LLMContextAggregator):
         turns = self._turns
         was_idle = turns.state is State.IDLE
         steps = turns.take(frame, self._now())
-        self._continues_last |= turns.clock.continues_last
+        self._message.continues_last |= turns.clock.continues_last
         is_stop = isinstance(frame, UserStoppedSpeakingFrame)
         if is_stop or (was_idle and turns.is_open and not turns.clock.continues_last):
             self._may_answer = not self.is_ending
@@ -155,8 +157,7 @@ class LLMUserAggregator(LLMContextAggregator):
             await self._advance()
 
     async def _pass_notice(self, frame: TTSSpeakFrame) -> None:
-        if self._draft:  # it must go now, or the notice would go with it
-            await self._discard(interrupts=True)
+        await self._drafts.discard(interrupts=True)  # now, or the notice would go with it
         end = self._floor.protect(self)
         await self.push_frame(evolve(frame, uninterruptible=False))
         await self.push_frame(end)
@@ -199,7 +200,7 @@ class LLMUserAggregator(LLMContextAggregator):
             case Act.INTERRUPT:
                 await self._interrupt(cause)
             case Act.DISCARD:
-                await self._discard(interrupts=True)
+                await self._drafts.discard(interrupts=True)
             case Act.KEEP:
                 await self._keep(step.words)
             case Act.DRAFT:
@@ -225,86 +226,52 @@ class LLMUserAggregator(LLMContextAggregator):
             await self._take_text(frame)
 
     def _may_draft(self) -> bool:
-        params, pipeline = self._params, self.pipeline
-        if (
-            params.custom_append_callback
-            or not params.accumulate_text_parts
-            or self._pictures.waiting
-        ):
-            return False
-        if not (pipeline and self._floor.output and self._assistant) or self.is_ending:
-            return False
-        stages = pipeline.processors
-        has_one_path = all(
-            sum(getattr(each, role) for each in stages) == 1
-            for role in ("takes_text_as_input", "answers_drafts")
-        )
-        return has_one_path and all(each.allows_drafts for each in pipeline.processors_after(self))
+        stores_itself = self.params.accumulate_text_parts and not self.params.custom_append_callback
+        is_plain = stores_itself and self._assistant is not None and not self._pictures.waiting
+        return is_plain and self._drafts.are_possible
 
     async def _ask_early(self) -> None:
-        await self._discard(interrupts=False)  # the last turn's, cut off as it was being confirmed
+        # One may be left from the last turn, if this one cut it off as it was being confirmed.
+        await self._drafts.discard(interrupts=False)
         await self._let_reply_settle()
         text = self._joined(self._turn.items)
-        if text and self.pipeline and self._turns.state is State.DRAFTED and not self._steps:
-            self._write(text)
+        if text and self._turns.state is State.DRAFTED and not self._steps:
+            self._message.write(text)
             self._pictures.forget_old()
-            self._draft = self._floor.draft = Draft(self.pipeline._run.interruptions)
-            self._floor.hold(self._draft)
             self._note_request()
-            await self.push_frame(LLMContextFrame(self._context, is_draft=True))
-
-    async def _discard(self, *, interrupts: bool) -> None:
-        if not (draft := self._draft):
-            return
-        if interrupts:
-            await self.push_frame(InterruptionFrame())
-        self._settle(draft, confirmed=False)
-        self.wasted_requests += 1
-        params = self.pipeline.params if self.pipeline else None
-        if params and (params.enable_metrics or params.enable_usage_metrics):
-            await self.push_frame(MetricsFrame(self.name, "wasted_requests", 1))
-
-    def _settle(self, draft: Draft, *, confirmed: bool) -> None:
-        self._draft = self._floor.draft = None
-        for callback in draft.on_confirm if confirmed else draft.on_discard:
-            callback()
-        self._floor.release(draft)
+            await self._drafts.ask()
 
     async def _confirm(self, draft: Draft) -> None:
-        assert self.pipeline is not None
-        was_dropped = draft.interruptions != self.pipeline._run.interruptions
-        if draft is self._draft and not was_dropped and draft.still_fits(self._context):
-            self._was_sent = True
-            self._settle(draft, confirmed=True)
-        elif draft is self._draft:
-            await self._discard(interrupts=not was_dropped)
-            await self._request_reply()
+        if draft is self._drafts.current:
+            self._was_sent = await self._drafts.confirm(draft)
+            if not self._was_sent:
+                await self._request_reply()
 
     async def _end_turn(self) -> None:
         await self._let_reply_settle()
         await self._turn.flush()
         self._store_pictures()
         had_words, self._had_words = self._had_words, False
-        self._has_whole_phrases = self._continues_last = False
+        self._has_whole_phrases = self._message.continues_last = False
         if had_words:
             self._floor.had_turn = True
             self._idle.note_turn()
         texts = await self._announce()
-        if self._draft:
+        if self._drafts.current:
             # In a task, so that it comes after what the handlers below do at once to the context.
-            self.start_task(self._confirm, self._draft)
+            self.start_task(self._confirm, self._drafts.current)
         elif self._may_answer:
             await (self._request_reply() if had_words else self._recover_reply())
         for text in texts:
             await self.emit_event("on_user_message", text)
 
     async def _let_reply_settle(self) -> None:
-        if self._assistant and not (self._draft or self._turns.state is State.UNSURE):
+        if self._assistant and not (self._drafts.current or self._turns.state is State.UNSURE):
             with trio.move_on_after(SETTLE_LIMIT):
                 await self._assistant.wait_for_heard_words()
 
     async def _store_unfinished_turn(self, ending: Frame) -> None:
-        await self._discard(interrupts=isinstance(ending, EndFrame))
+        await self._drafts.discard(interrupts=isinstance(ending, EndFrame))
         if self._assistant:  # it goes first, and on cancellation stages stop in no fixed order
             await self._assistant.hear(ending, FrameDirection.DOWNSTREAM)
         self._timer.cancel()
@@ -359,35 +326,7 @@ class LLMUserAggregator(LLMContextAggregator):
         return [text for text in await super()._announce() if text]
 
     def _add(self, text: str) -> Message:
-        message, earlier = self._write(text), self._earlier_words
-        self._earlier_words = None
-        return {"role": self.role, "content": text} if earlier else message
-
-    def _write(self, text: str) -> Message:
-        """Put the turn so far in the context: a draft needs it there, and later words join it."""
-        self._unwrite()
-        messages = self._context.messages
-        # Not by identity, since by now it may be a copy.
-        if self._continues_last and messages[-1:] == [self._last_message]:
-            message = messages[-1]
-            self._earlier_words = message["content"]
-            message["content"] = join_phrases([message["content"], text])
-        else:
-            message, self._earlier_words = super()._add(text), ""
-        self._last_message = message
-        return message
-
-    def _unwrite(self) -> None:
-        """A turn's place is where it ends, after whatever has been heard since its draft."""
-        messages, earlier = self._context.messages, self._earlier_words
-        for index in reversed(range(len(messages) if earlier is not None else 0)):
-            if messages[index] == self._last_message:
-                if earlier:
-                    self._last_message = messages[index]
-                    self._last_message["content"] = earlier
-                else:
-                    del messages[index]
-                return
+        return self._message.finish(text)
 
     def _now(self) -> float:
         return trio.current_time() if self.pipeline else 0.0  # there may be no trio run

@@ -412,3 +412,16 @@ async def test_a_call_that_outgrows_a_wav_file_goes_on_in_the_next(path, monkeyp
 def test_a_bad_rate_is_refused_at_once(path):
     with pytest.raises(ValueError, match="sample_rate"):
         RecordingObserver(path, sample_rate=16)
+
+
+async def test_a_reply_that_a_cough_held_is_recorded_once_and_with_its_gap(path):
+    async def script(caller):
+        await caller.type("Hours?")
+        await caller.wait(0.65)
+        await caller.cough()
+        await caller.listen()
+
+    await simulate_call(agent_with(RecordingObserver(path)), script)
+    _, agent = channels(path)
+    assert speech.words_in(agent.tobytes()) == "We open at nine."
+    assert (agent[round(0.7 * RATE)] != 0, agent[round(0.8 * RATE) : RATE].any()) == (True, False)
