@@ -155,16 +155,22 @@ async def test_a_disk_that_fills_up_costs_only_the_recording(path, monkeypatch):
     assert read_recording(path).duration > 0
 
 
-@pytest.mark.parametrize(("size", "problem"), [(1, "took over 0.2 s"), (100_000, "MB behind")])
-async def test_a_disk_that_hangs_holds_up_nothing(path, monkeypatch, size, problem):
+async def test_lines_do_not_pile_up_without_limit(path):
+    (error,) = await record(
+        path, [TextFrame("x" * recorder.MOST_BEHIND), Note()], [last := Probe()]
+    )
+    assert "over 8 MB behind" in error and Note() in last.seen
+
+
+async def test_a_disk_that_hangs_holds_up_nothing(path, monkeypatch):
     disk_is_back, last = threading.Event(), Probe()
     monkeypatch.setattr(recorder._File, "write", lambda *_: disk_is_back.wait(30))
     monkeypatch.setattr(recording, "SLOWEST_WRITE", 0.2)
     try:
-        (error,) = await record(path, [TextFrame("x" * size) for _ in range(100)], [last])
+        (error,) = await record(path, [TextFrame("x") for _ in range(100)], [last])
     finally:
         disk_is_back.set()
-    assert problem in error and len(last.texts) == 100
+    assert "took over 0.2 s" in error and len(last.texts) == 100
 
 
 async def test_memory_is_flat(path):
