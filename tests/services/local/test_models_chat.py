@@ -7,8 +7,8 @@ import trio
 
 from pipeflow.services.local.models import ChatModel
 from pipeflow.services.local.models.decoder import LANES, Decoder
-from pipeflow.services.local.models.source import Source
 from pipeflow.services.local.models.template import ChatTemplate
+from pipeflow.services.models.source import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

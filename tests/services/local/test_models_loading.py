@@ -13,7 +13,7 @@ import soundfile
 import trio
 
 from pipeflow.services.local.models import ChatModel, ModelError, PiperVoice, Whisper
-from pipeflow.services.local.models.source import Source
+from pipeflow.services.models.source import Source
 
 TINY = "openai/whisper-tiny"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"

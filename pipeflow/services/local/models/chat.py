@@ -13,15 +13,15 @@ from tokenizers.decoders import DecodeStream
 
 from pipeflow.services.local.models.convert import converted
 from pipeflow.services.local.models.decoder import LANES, Decoder
-from pipeflow.services.local.models.loading import load_once
-from pipeflow.services.local.models.source import Source
 from pipeflow.services.local.models.template import (
     NEXT_TURN,
     ChatTemplate,
     Message,
     system_messages,
 )
-from pipeflow.services.local.models.worker import Worker
+from pipeflow.services.models.loading import load_once
+from pipeflow.services.models.source import Source
+from pipeflow.services.models.worker import Worker
 
 # Reading a prompt can't be interrupted, and takes time and memory by the square of its length.
 _MAX_WINDOW = 2048

@@ -13,7 +13,7 @@ import numpy as np
 from filelock import FileLock
 
 from pipeflow.services.local.models.checkpoint import Checkpoint
-from pipeflow.services.local.models.source import NotCachedError, Source
+from pipeflow.services.models.source import NotCachedError, Source
 
 _FORMAT = 1  # Raise this when a conversion's output changes.
 

@@ -14,9 +14,9 @@ import onnxruntime
 import piper
 
 from pipeflow.audio.pcm import FULL_SCALE, to_pcm
-from pipeflow.services.local.models.loading import load_once
-from pipeflow.services.local.models.source import Source
-from pipeflow.services.local.models.worker import Worker
+from pipeflow.services.models.loading import load_once
+from pipeflow.services.models.source import Source
+from pipeflow.services.models.worker import Worker
 
 _REPOSITORY = "rhasspy/piper-voices"
 _VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")

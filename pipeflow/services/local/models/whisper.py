@@ -12,10 +12,10 @@ from tokenizers import Tokenizer
 
 from pipeflow.audio.pcm import FULL_SCALE, SAMPLE_WIDTH, Samples, to_samples
 from pipeflow.services.local.models.convert import converted
-from pipeflow.services.local.models.loading import load_once
-from pipeflow.services.local.models.mel import SAMPLE_RATE, log_mel
-from pipeflow.services.local.models.source import Source
-from pipeflow.services.local.models.worker import CORES_PER_JOB, Worker
+from pipeflow.services.models.loading import load_once
+from pipeflow.services.models.mel import SAMPLE_RATE, log_mel
+from pipeflow.services.models.source import Source
+from pipeflow.services.models.worker import CORES_PER_JOB, Worker
 
 MAX_SECONDS = 30
 # Whisper was trained on 30 s windows, but is as accurate on 10 s in a fraction of the time.

@@ -1,0 +1,1 @@
+"""What any model on this machine needs, whatever runs it: files, loading, threads, features."""
