@@ -11,6 +11,7 @@ from attrs import define, field
 
 from pipeflow.frames import (
     BotStartedSpeakingFrame,
+    BotStoppedSpeakingFrame,
     Frame,
     FrameDirection,
     FunctionCallInProgressFrame,
@@ -61,19 +62,23 @@ class DelayMeter(BaseObserver):
     handles = (
         *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, InterruptionFrame),
         *(*_STEPS_TO_SPEECH, OutputAudioRawFrame, BotStartedSpeakingFrame, HeardFrame),
-        LLMMessagesAppendFrame,
+        *(LLMMessagesAppendFrame, BotStoppedSpeakingFrame),
     )
 
     def __init__(self, report: Callable[[TurnDelayFrame], None] | None = None) -> None:
         self._report = report
         self._wait: _Wait | None = None
-        self._speaking = self._has_words = False
+        self._speaking = self._has_words = self._is_in_reply = False
 
     def on_push_frame(self, pushed: FramePushed) -> None:
         if not is_passed_on(pushed.frame):
             self._follow_caller(pushed.frame, pushed.timestamp)
         if self._wait:
             self._follow_reply(self._wait, pushed)
+        if isinstance(
+            pushed.frame, BotStartedSpeakingFrame | BotStoppedSpeakingFrame
+        ) and not is_passed_on(pushed.frame):
+            self._is_in_reply = isinstance(pushed.frame, BotStartedSpeakingFrame)
 
     def _follow_caller(self, frame: Frame, now: float) -> None:
         if isinstance(frame, UserStartedSpeakingFrame):
@@ -97,6 +102,7 @@ class DelayMeter(BaseObserver):
         ):
             wait.charge(source.name, now)
             had_words, self._has_words, self._wait = self._has_words, False, None
+            had_words &= not self._is_in_reply  # or else a held reply is only going on
             delay = TurnDelayFrame(sum(wait.parts.values()), wait.parts)
             if had_words and self._report:
                 self._report(delay)

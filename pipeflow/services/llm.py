@@ -189,6 +189,7 @@ class LLMService(Service):
             return
         assistant = LLMAssistantAggregator.serving(context, self)
         was_speaking, self._has_floor, self._last_response = self._has_floor, True, None
+        await self._runner.wait_for_cancelled()
         if self._end_reason is not None:
             await self._when_free(self._end_if_asked)
         if assistant and self.pipeline:

@@ -23,6 +23,7 @@ from pipeflow import (
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
     open_pipeline,
+    tool,
 )
 from pipeflow.testing import (
     ScriptedLLM,
@@ -420,3 +421,27 @@ async def test_trouble_in_a_discarded_draft_is_no_event():
 
 async def test_a_reply_with_nothing_to_say_is_asked_for_again():
     assert (await simulate_call(Agent("🎉", "Hooray."), ["Hi"])).heard == ["Hooray."]
+
+
+async def test_a_reply_that_goes_on_after_feedback_is_not_timed_as_a_new_one():
+    await simulate_call(agent := Agent(LONG), over_the_reply("mm-hm"))
+    assert [type(each).__name__ for each in agent.last.seen].count("TurnDelayFrame") == 1
+
+
+async def test_a_tool_that_a_turn_cancels_earns_no_second_reply():
+    @tool(cancel_on_interruption=True)
+    async def look_up():
+        try:
+            await trio.sleep(9)
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(0.01)
+
+    async def script(caller):
+        await caller.type("Look it up")
+        await caller.wait(1)
+        await caller.type("Never mind")
+        await caller.listen()
+
+    call = await simulate_call(Agent(ToolCall("look_up"), "Fine.", tools=[look_up]), script)
+    assert (call.heard, "cancelled" in call.requests[1][2]["content"]) == (["Fine."], True)

@@ -32,6 +32,9 @@ from pipeflow.runtime.processor import FrameProcessor
 
 __all__ = ["Round", "ToolCall", "ToolRunner", "lone"]
 
+# The longest that a request waits for a cancelled tool to finish its cleanup.
+UNWINDING = 0.2
+
 CANCELLED = {"status": "cancelled", "note": "It was stopped, and may have had some effect."}
 TIMED_OUT = {"error": "It timed out, so whether it took effect is unknown. Do not just repeat it."}
 FAILED = {"error": "The tool failed. It may have had some effect."}
@@ -66,6 +69,7 @@ class _Running:
     handler: Handler | None
     wishes: Wishes = field(factory=Wishes)
     scope: trio.CancelScope = field(factory=trio.CancelScope)
+    finished: trio.Event = field(factory=trio.Event)
 
     def store(self, result: Any) -> None:
         messages = self.round.context.messages
@@ -138,6 +142,12 @@ class ToolRunner:
             if each.handler and each.handler.options.cancel_on_interruption:
                 each.scope.cancel()
 
+    async def wait_for_cancelled(self) -> None:
+        """So that the next request says they were cancelled, and they need no follow-up."""
+        for each in [each for each in self._running if each.scope.cancel_called]:
+            with trio.move_on_after(UNWINDING):
+                await each.finished.wait()
+
     def finish_within(self, seconds: float) -> None:
         for each in self._running:
             each.scope.deadline = min(each.scope.deadline, trio.current_time() + seconds)
@@ -154,6 +164,7 @@ class ToolRunner:
         finally:
             running.store(result)
             self._running.remove(running)
+            running.finished.set()
             Floor.of(host).note_tool(-1)
         round_.grant(running.wishes)
         round_.unfinished -= 1
