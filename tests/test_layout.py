@@ -95,6 +95,7 @@ def test_importing_pipeflow_loads_nothing_heavy():
         ("memory.geniffy", "geniffy", "geniffy"),
         ("observers.tracing", "opentelemetry", "tracing"),
         ("services.vision", "PIL", "images"),
+        ("services.smart_turn", "huggingface_hub", "smart-turn"),
         ("audio.silero", "onnxruntime", "vad"),
     ],
 )
