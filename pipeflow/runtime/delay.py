@@ -45,6 +45,7 @@ class _Wait:
     counted_to: float
     follows_speech: bool = False
     is_synthesizing: bool = False
+    has_audio: bool = False
     parts: dict[str, float] = field(factory=dict)
 
     def charge(self, stage: str, now: float) -> None:
@@ -94,7 +95,7 @@ class DelayMeter(BaseObserver):
     def _follow_reply(self, wait: _Wait, pushed: FramePushed) -> None:
         frame, source, now = pushed.frame, pushed.source, pushed.timestamp
         if isinstance(frame, InterruptionFrame):
-            wait.is_synthesizing = False
+            wait.is_synthesizing = wait.has_audio = False
         elif source is None:
             return
         elif isinstance(frame, BotStartedSpeakingFrame) or (
@@ -108,10 +109,12 @@ class DelayMeter(BaseObserver):
                 self._report(delay)
             elif had_words and source._runtime_stage:
                 source._runtime_stage.send(delay, FrameDirection.DOWNSTREAM)
-        elif isinstance(frame, OutputAudioRawFrame) or (
-            isinstance(frame, LLMMessagesAppendFrame) and source.takes_text_as_input
-        ):  # the second is the end of a turn whose answer was ready early
+        elif isinstance(frame, OutputAudioRawFrame):
             wait.charge(source.name, now)
+            wait.has_audio = True
+        elif isinstance(frame, LLMMessagesAppendFrame):
+            if wait.has_audio and source.takes_text_as_input:  # a draft waited for its turn to end
+                wait.charge(source.name, now)
         elif isinstance(frame, _STEPS_TO_SPEECH) and not wait.is_synthesizing:
             wait.charge("tools" if isinstance(frame, FunctionCallResultFrame) else source.name, now)
             wait.is_synthesizing = isinstance(frame, TTSStartedFrame)

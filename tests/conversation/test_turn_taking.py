@@ -445,3 +445,13 @@ async def test_a_tool_that_a_turn_cancels_earns_no_second_reply():
 
     call = await simulate_call(Agent(ToolCall("look_up"), "Fine.", tools=[look_up]), script)
     assert (call.heard, "cancelled" in call.requests[1][2]["content"]) == (["Fine."], True)
+
+
+@pytest.mark.parametrize(
+    ("delay", "parts"),
+    [(0.1, {"ScriptedLLM": 0.1, "LLMUserAggregator": 0.2}), (0.5, {"ScriptedLLM": 0.5})],
+)
+async def test_the_silence_is_charged_only_for_the_time_that_a_draft_waited(delay, parts):
+    await simulate_call(agent := Agent("Sure.", delay=delay), ["Hello"])
+    [measured] = [each for each in agent.last.seen if type(each).__name__ == "TurnDelayFrame"]
+    assert measured.parts == pytest.approx(parts)
