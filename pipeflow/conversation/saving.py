@@ -1,6 +1,7 @@
 """A context as JSON, and as a file. This loads cattrs, so it is imported on first use."""
 
 import json
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -18,6 +19,7 @@ from pipeflow.frames.messages import (
     checked_settings,
     checked_tools,
 )
+from pipeflow.text.json_text import parse_json
 
 VERSION = 1
 UNFINISHED = {"status": "unknown", "note": "Its result was not saved. It may have taken effect."}
@@ -54,8 +56,8 @@ def encode(messages: list[Message], tools: list[Tool], settings: dict[str, Any])
 
 def decode(text: str | bytes) -> SavedContext:
     try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        data = parse_json(text, parse_float=_finite, parse_constant=_finite)
+    except ValueError as error:
         raise ValueError(f"not a saved context, since it is not valid JSON: {error}") from None
     version = data.get("version") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
@@ -74,6 +76,12 @@ def decode(text: str | bytes) -> SavedContext:
     except (TypeError, ValueError) as error:
         problem = str(error)
     raise ValueError(f"bad saved context: {problem}")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("a number is not finite")
+    return number
 
 
 def write_atomically(path: Path, data: bytes) -> None:

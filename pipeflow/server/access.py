@@ -4,6 +4,7 @@ import base64
 import hmac
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ from pipeflow.server.http import RefusalError, Request
 
 SECRET_VARIABLE = "PIPEFLOW_SECRET"
 SHORTEST_SECRET = 16
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
+LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?")
 
 
 @frozen
@@ -64,7 +65,7 @@ class Access:
         host = request.headers.get("host", "").lower()
         is_own = origin.lower() in (f"http://{host}", f"https://{host}")
         # With no token to stop it, a page could point its own name at this machine.
-        if not is_own or (self.is_open and urlsplit(origin).hostname not in LOOPBACK):
+        if not is_own or (self.is_open and not LOOPBACK.fullmatch(host)):
             raise RefusalError(403, "pages of this origin may not call: add it to origins")
 
     def grant(self, request: Request) -> Grant:

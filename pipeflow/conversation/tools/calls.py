@@ -13,6 +13,7 @@ from typing import Any, Self
 from attrs import field, fields, frozen, has
 
 from pipeflow.frames.messages import Message
+from pipeflow.text.json_text import parse_json
 
 RUNNING = {"status": "running", "note": "No result yet. Do not call it again."}
 
@@ -31,8 +32,8 @@ class ToolCall:
 
     @classmethod
     def from_json(cls, name: str, arguments: str, id: str = "") -> Self:
-        with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(arguments.strip() or "{}"), dict):
+        with suppress(ValueError):
+            if isinstance(parsed := parse_json(arguments.strip() or "{}"), dict):
                 return cls(name, parsed, id)
         return cls(name, {}, id, is_garbled=True)
 

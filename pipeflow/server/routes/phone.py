@@ -47,7 +47,7 @@ def add_routes(app: "CallApp", account: TwilioAccount | None, fallback_number: s
         try:
             details = twiml.Details.of_webhook(dict(form), request.query)
             verbs = [twiml.stream(_as_socket(url), details)]
-        except (ValueError, RecursionError):
+        except ValueError:
             raise RefusalError(400, "the call's parameters are malformed or too long") from None
         # With no token there is no hanging up, so a rescue would follow every goodbye as well.
         if twilio.has_token and details.answered_by not in ("machine", "fax"):

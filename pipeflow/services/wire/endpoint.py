@@ -139,7 +139,7 @@ def _explanation(body: str) -> str:
 
 def _retry_after(headers: Mapping[str, str]) -> float:
     value, seconds = headers.get("retry-after", ""), 0.0
-    with suppress(ValueError, TypeError):
+    with suppress(ValueError, TypeError, OverflowError):
         seconds = (parsedate_to_datetime(value) - datetime.now(UTC)).total_seconds()
     with suppress(ValueError):
         seconds = float(value)

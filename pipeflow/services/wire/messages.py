@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from cattrs import Converter
 
 from pipeflow.services.requests import ServiceError
+from pipeflow.text.json_text import parse_json
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -20,7 +21,16 @@ def _exactly(value: Any, kind: type) -> Any:
     return value
 
 
+def _number(value: Any, kind: type) -> Any:
+    """Counts and times go into arithmetic, which NaN and huge numbers would break."""
+    if not abs(number := kind(value)) < 1e15:
+        raise ValueError
+    return number
+
+
 _converter.register_structure_hook(str, _exactly)
+_converter.register_structure_hook(int, _number)
+_converter.register_structure_hook(float, _number)
 
 
 def malformed() -> ServiceError:
@@ -29,8 +39,8 @@ def malformed() -> ServiceError:
 
 def decode(text: str | bytes) -> Json:
     try:
-        message: Json = _exactly(json.loads(text), dict)
-    except (ValueError, TypeError, RecursionError):
+        message: Json = _exactly(parse_json(text), dict)
+    except (ValueError, TypeError):
         raise malformed() from None
     return message
 

@@ -15,6 +15,8 @@ import trio
 from pipeflow.services.requests import Backoff, ServiceError
 from pipeflow.services.wire.endpoint import API, Endpoint
 from pipeflow.services.wire.http import _shared_pool
+from pipeflow.services.wire.messages import Json, read_as
+from pipeflow.text.json_text import parse_json
 
 TIMEOUT = 4.0
 RETRIES = 2
@@ -72,13 +74,13 @@ class TwilioAccount:
         except ValueError:
             raise UnconfirmedError("Twilio's answer named no call") from None
 
-    async def fetch_call(self, sid: str) -> dict[str, Any]:
-        return await self._request("GET", f"Calls/{checked_sid(sid, 'CA')}", {})
+    async def fetch_call(self, sid: str) -> dict[str, str]:
+        return _texts(await self._request("GET", f"Calls/{checked_sid(sid, 'CA')}", {}))
 
-    async def list_calls(self, to: str, from_: str) -> list[dict[str, Any]]:
+    async def list_calls(self, to: str, from_: str) -> list[dict[str, str]]:
         """The latest between these numbers, newest first."""
         page = await self._request("GET", "Calls", {"To": to, "From": from_, "PageSize": "20"})
-        return list(page.get("calls", ()))
+        return [_texts(call) for call in read_as(list[Json], page.get("calls", []))]
 
     async def redirect_call(self, sid: str, twiml: str) -> None:
         await self._request("POST", f"Calls/{sid}", {"Twiml": twiml}, may_repeat=False)
@@ -128,9 +130,14 @@ class TwilioAccount:
 
 def _json_object(response: httpx.Response) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(body := response.json(), dict):
+        if isinstance(body := parse_json(response.content), dict):
             return body
     return {}
+
+
+def _texts(call: Json) -> dict[str, str]:
+    """Every field of a call that is used here is text."""
+    return {name: value for name, value in call.items() if isinstance(value, str)}
 
 
 def _spellings(url: str) -> list[str]:

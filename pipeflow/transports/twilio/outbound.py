@@ -109,8 +109,9 @@ async def _placed_since(account: TwilioAccount, to: str, from_: str, since: date
     since = since.astimezone(UTC).replace(microsecond=0)  # Twilio's times are whole seconds
     for call in await account.list_calls(to, from_):
         created = call.get("date_created")  # a call that is still queued may have none
-        if not created or parsedate_to_datetime(created) >= since:
-            return str(call["sid"])
+        with suppress(ValueError, TypeError, OverflowError):  # a date or SID that is garbled
+            if not created or parsedate_to_datetime(created) >= since:
+                return checked_sid(call.get("sid"), "CA")
     return None
 
 

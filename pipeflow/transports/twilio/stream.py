@@ -53,6 +53,8 @@ class TwilioTransport(PhoneTransport):
             raise ValueError("a stream starts only once")
         if any(start.get("mediaFormat", _FORMAT)[key] != _FORMAT[key] for key in _FORMAT):
             raise ValueError("the audio is not mono 8 kHz mu-law")
+        if not isinstance(start.get("callSid"), str | None):
+            raise ValueError("a call's SID is text")
         self._stream = json.dumps(start["streamSid"])
         self.call.carrier_id = start.get("callSid")
         self.call.parameters = dict(start.get("customParameters") or {})

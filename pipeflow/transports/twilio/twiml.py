@@ -12,7 +12,9 @@ from urllib.parse import parse_qsl
 from xml.etree.ElementTree import Element, tostring
 
 from attrs import asdict, field, frozen
+from attrs.validators import instance_of, optional
 
+from pipeflow.text.json_text import parse_json
 from pipeflow.transports.base import AnsweredBy, CallInfo
 
 # The query parameter in which `dial` sends its data to the webhook.
@@ -34,7 +36,7 @@ def pack(value: Mapping[str, Any]) -> str:
 
 
 def unpack(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(base64.urlsafe_b64decode(text + "==")), dict):
+    if not isinstance(value := parse_json(base64.urlsafe_b64decode(text + "==")), dict):
         raise ValueError("the data is not a JSON object")
     return value
 
@@ -50,11 +52,11 @@ def who_answered(verdict: str | None) -> AnsweredBy | None:
 class Details:
     """What only the webhook is told."""
 
-    from_: str = field(repr=False)
-    to: str = field(repr=False)
+    from_: str = field(repr=False, validator=instance_of(str))
+    to: str = field(repr=False, validator=instance_of(str))
     is_outbound: bool
-    answered_by: AnsweredBy | None
-    parameters: dict[str, Any] = field(repr=False)
+    answered_by: AnsweredBy | None = field(validator=optional(instance_of(str)))
+    parameters: dict[str, Any] = field(repr=False, validator=instance_of(dict))
 
     @classmethod
     def of_webhook(cls, form: Mapping[str, str], query: str) -> "Details":

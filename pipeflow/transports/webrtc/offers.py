@@ -35,7 +35,10 @@ def checked_offer(sdp: str) -> str:
             raise OfferError(f"the offer's {media.kind} lacks a port, a fingerprint or a role")
         public = [each for each in media.ice_candidates if _is_public(each.ip)]
         media.ice_candidates, media.ice_candidates_complete = public[:MOST_CANDIDATES], False
-    return str(offer)
+    try:
+        return str(offer)
+    except Exception:  # some fields, such as addresses, are checked only as they are written
+        raise OfferError("the offer is not valid SDP") from None
 
 
 def _is_public(host: str) -> bool:
