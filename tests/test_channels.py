@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import trio
@@ -48,6 +49,90 @@ async def test_map_and_filter_compose_on_bare_channels(numbers):
 
     result = await through(lambda out: Filter(is_even, Map(halve, Map(str, out))), numbers)
     assert result == [str(number // 2) for number in numbers if is_even(number)]
+
+
+def chunks(items):
+    return [sum(items[at : at + 3]) for at in range(0, len(items), 3)]
+
+
+# Each way to wrap a channel of numbers, and what it does to a whole list of them.
+LAYERS = {
+    "map": (lambda out: Map(lambda number: number + 1, out), lambda xs: [x + 1 for x in xs]),
+    "filter": (lambda out: Filter(is_even, out), lambda xs: list(filter(is_even, xs))),
+    "route": (lambda out: Route(is_even, out, Map(abs, out)), lambda xs: xs),
+    "fan out": (lambda out: FanOut(out, out), lambda xs: [x for x in xs for _ in "12"]),
+    "collect": (lambda out: Collect(Map(sum, out), limit=3), chunks),
+    "gate": (Gate, list),
+    "open gate": (lambda out: Gate(out, is_open=True), list),
+    "latest": (KeepLatest, lambda xs: xs[-1:]),
+}
+
+
+@given(st.lists(st.sampled_from(list(LAYERS)), max_size=5), st.lists(st.integers(0, 99)))
+async def test_any_composition_does_what_its_parts_do_to_a_list(names, numbers):
+    def compose(channel):
+        for name in reversed(names):
+            channel = LAYERS[name][0](channel)
+        return channel
+
+    expected = numbers
+    for name in names:
+        expected = LAYERS[name][1](expected)
+    assert await through(compose, numbers) == expected
+
+
+@given(
+    st.lists(st.sampled_from(["send", "send", "open", "shut", "flush", "reset"])), st.integers(0, 3)
+)
+async def test_a_gate_keeps_order_and_loses_only_what_is_reset(steps, room):
+    """The receiver is slow, and each step is cancelled if it has to wait for it."""
+    sender, receiver = trio.open_memory_channel(room)
+    gate, expected, received = Gate(sender), [], []
+
+    async def attempt(step, number):
+        was_direct = gate.is_open and not gate.held
+        try:
+            await (gate.send(number) if step == "send" else getattr(gate, step)())
+        except trio.Cancelled:
+            if step == "send" and was_direct:  # as with trio's channels, it did not happen
+                expected.remove(number)
+            raise
+
+    for number, step in enumerate(steps):
+        expected += [number] * (step == "send")
+        if step == "reset":
+            expected[:] = [each for each in expected if each not in gate.held or is_even(each)]
+            gate.reset(keep=is_even)
+        elif step == "shut":
+            gate.shut()
+        else:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(attempt, step, number)
+                await trio.testing.wait_all_tasks_blocked()
+                nursery.cancel_scope.cancel()
+        if number % 3 == 0 and receiver.statistics().current_buffer_used:
+            received.append(receiver.receive_nowait())
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(gate.aclose)
+        assert received + [each async for each in receiver] == expected
+
+
+@given(st.text("ab[]"))
+async def test_collect_finds_the_groups_that_a_pattern_finds(text):
+    def brackets(out):
+        return Collect(Map("".join, out), start="[".__eq__, end="]".__eq__)
+
+    assert await through(brackets, text) == re.findall(r"\[([ab]+)", text)
+
+
+@given(st.lists(st.text("aA .?", max_size=6)))
+async def test_regroup_does_not_depend_on_where_its_input_was_cut(pieces):
+    def sentences(out):
+        return Regroup(SentenceSplitter(), out)
+
+    result = await through(sentences, pieces)
+    assert "".join(result) == "".join(pieces)
+    assert result == await through(sentences, ["".join(pieces)])
 
 
 async def test_collect_groups_between_markers_and_closing_flushes():

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeflow.audio.convert import AudioConverter
@@ -76,6 +76,26 @@ def test_chunking_never_changes_the_result(rates, channels, size, cuts):
     chunks = [audio[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]
     output = b"".join(converter.convert(chunk, rates[0], channels[0]) for chunk in chunks)
     assert output + converter.flush() == convert_whole(audio, *rates, *channels)
+
+
+ANY_RATE = st.sampled_from(RATES) | st.integers(4000, 96_000)
+
+
+@settings(max_examples=40)
+@given(ANY_RATE, ANY_RATE, st.integers(0, 3000))
+def test_any_rates_keep_the_duration_to_a_sample(source, target, count):
+    output = samples(convert_whole(bytes(2 * count), source, target))
+    assert abs(len(output) - count * target / source) <= 1
+    assert not output.any()
+
+
+@settings(max_examples=40)
+@given(ANY_RATE, ANY_RATE, st.floats(0.01, 0.35))
+def test_any_rates_keep_any_tone_that_both_can_carry(source, target, share):
+    hertz = share * min(source, target)
+    output = samples(convert_whole(pcm(tone(hertz, source)), source, target))
+    expected = tone(hertz, target, len(output) / target)
+    assert np.abs(middle(output - expected)).max() < 300  # 1% of the tone
 
 
 def test_split_samples_are_carried_over():

@@ -84,6 +84,16 @@ def test_any_chunking_gives_the_same_pieces_and_loses_nothing(text, data):
     assert split(text[a:b] for a, b in pairwise([0, *cuts, len(text)])) == pieces
 
 
+@given(st.text(), st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join), st.booleans())
+def test_any_text_is_kept_whole_and_none_of_it_reaches_the_next(first, second, is_flushed):
+    splitter = SentenceSplitter()
+    for text in first, second:
+        assert [*splitter.feed(text), *splitter.flush()] == split(text)
+        assert "".join(split(text)) == text
+        list(splitter.feed(text))
+        list(splitter.flush()) if is_flushed else splitter.reset()
+
+
 @pytest.mark.parametrize(
     ("text", "trigger"),
     [
