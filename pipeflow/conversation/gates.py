@@ -71,6 +71,7 @@ class GatedAggregator(_TimedGate):
 
         self._opens, self._closes = as_predicate(gate_open_fn), as_predicate(gate_close_fn)
         super().__init__(compose, name=name)
+        self._was_shut_by_reply = False
         self._release_soon = Timer(self, self._release_if_open)
         self._set_timeout(timeout)
 
@@ -82,6 +83,9 @@ class GatedAggregator(_TimedGate):
         opens = steers and not gate.is_open and self._opens(frame)
         if steers and gate.is_open and self._closes(frame):
             gate.shut()
+            self._was_shut_by_reply = bool(frame.interruptible)
+        elif isinstance(frame, InterruptionFrame) and self._was_shut_by_reply:
+            opens = not gate.is_open  # the frame that would have opened it has been dropped
         if isinstance(frame, EndFrame):  # the survivors are flushed, so no word is lost
             self.channel.reset(keep=self._survives)
         was_holding = bool(gate.held)
