@@ -75,7 +75,8 @@ class ScriptedLLM(LLMService):
 
     def _take_back(self, request: list[Message], response: Response | None) -> None:
         self.requests[:] = [each for each in self.requests if each is not request]
-        self._unused.append(response)
+        if not callable(self._responses):
+            self._unused.append(response)
 
     async def generate(
         self, context: LLMContext
