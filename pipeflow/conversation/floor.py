@@ -127,8 +127,9 @@ class Floor:
                 self.output.hold(False)
             self._released.set()
 
-    async def wait_until_released(self) -> None:
-        while self._holders:
+    async def wait_until_released(self, holder: object = None) -> None:
+        """By `holder`, or by all."""
+        while holder in self._holders if holder else self._holders:
             if self._released.is_set():
                 self._released = trio.Event()
             await self._released.wait()

@@ -98,7 +98,7 @@ class Service(FrameProcessor):
             await self._carry_out(request)
         except Exception as error:
             if (self.speaks or self.answers_drafts) and (floor := Floor.of(self)).draft:
-                await floor.wait_until_released()  # no event may come of a draft
+                await floor.wait_until_released(floor.draft)  # no event may come of a draft
             await self._report(error)
             return False
         return True
