@@ -12,6 +12,8 @@ INTERVAL = 0.008
 # One stream's share of a run, so that a burst from one caller holds up no other.
 MOST_WINDOWS = 3
 MOST_SECONDS_WAITING = 30
+# Nobody is waiting for silence, so it is delivered in pieces of this many windows.
+QUIET_WINDOWS = 4
 
 
 class BatchedStream:
@@ -25,7 +27,7 @@ class BatchedStream:
         self.deliver, self.fail = deliver, fail
         self.vad: VAD | None = None
         self.sample_rate = self._window_size = 0
-        self._waiting = bytearray()
+        self._waiting, self._quiet = bytearray(), b""
         self._batch: _Batch | None = None
 
     def start(self, vad: VAD | None) -> None:
@@ -60,6 +62,21 @@ class BatchedStream:
         """Deliver all that is waiting, now, if it has started."""
         while self._waiting and self._batch:
             _run([self])
+        self._deliver_quiet()
+
+    def take_verdict(self, audio: bytes, changes: list[bool]) -> None:
+        if changes or (self.vad and self.vad.speaking):
+            self._deliver_quiet()
+            self.deliver(audio, self.sample_rate, changes)
+        else:
+            self._quiet += audio
+            if len(self._quiet) >= QUIET_WINDOWS * self._window_size:
+                self._deliver_quiet()
+
+    def _deliver_quiet(self) -> None:
+        audio, self._quiet = self._quiet, b""
+        if audio and self._batch:
+            self.deliver(audio, self.sample_rate, [])
 
     def stop(self) -> None:
         self._waiting.clear()
@@ -109,7 +126,7 @@ def _run(streams: Iterable[BatchedStream]) -> None:
                 stream.fail(error)
             continue
         for (stream, _, audio), own in zip(group, changes, strict=True):
-            stream.deliver(audio, rate, own)
+            stream.take_verdict(audio, own)
 
 
 _batches = trio.lowlevel.RunVar[_Batch | None]("pipeflow_vad_batch", None)

@@ -72,10 +72,10 @@ class Constant(VAD):
 
 async def test_a_burst_or_a_broken_detector_holds_up_no_other_call(autojump_clock):
     burst, broken, other = listeners = [Listener(Constant(each)) for each in (1, 0, 1)]
-    for listener, size in zip(listeners, (320_000, 512, 512), strict=True):
+    for listener, size in zip(listeners, (320_000, 512, 1536), strict=True):
         listener.stream.add(bytes(size), 8000)
     await trio.sleep(0.01)
-    assert (len(other.audio), len(broken.errors), len(burst.audio) < 5000) == (512, 1, True)
+    assert (len(other.audio), len(broken.errors), len(burst.audio) < 5000) == (1536, 1, True)
     await trio.sleep(3)
     assert len(burst.audio) == 320_000
 
