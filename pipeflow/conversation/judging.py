@@ -53,6 +53,7 @@ class Judge:
                 is_finished = bool(await verdict if inspect.isawaitable(verdict) else verdict)
         except Exception as error:
             await self._host.push_error(f"the turn detector raised {type(error).__name__}", error)
+        await trio.lowlevel.checkpoint_if_cancelled()  # a later question has replaced this one
         self._tell(text, is_finished)
 
     def _turn_audio(self) -> bytes:
