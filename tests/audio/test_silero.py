@@ -49,9 +49,9 @@ def starts_within(lag, onsets, starts):
 @pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16000, 1), (44100, 2)])
 def test_each_phrase_starts_promptly_and_stops(speech, rate, channels):
     starts, stops = listen(speech, SILENCE, rate=rate, channels=channels)
-    assert len(starts) == 4
+    assert len(starts) == 5  # he pauses for 0.2 s between "ask" and "not"
     assert starts_within(0.15, ONSETS, starts)
-    assert stops == pytest.approx([2.4, 4.6, 7.8, 10.7], abs=0.15)
+    assert stops == pytest.approx([2.4, 4.0, 4.6, 7.8, 10.7], abs=0.15)
 
 
 @pytest.mark.parametrize("rate", [8000, 16000])

@@ -7,9 +7,9 @@ import os
 from pipeflow import (
     FrameProcessor,
     InputDTMFFrame,
+    InputTextRawFrame,
     LLMContext,
     LLMContextAggregatorPair,
-    TranscriptionFrame,
     open_pipeline,
 )
 from pipeflow.memory import CallerMemory
@@ -33,7 +33,7 @@ class Keys(FrameProcessor):
             logging.getLogger("keypad").info("A key\nwas pressed")
             if self.memory:
                 await self.memory.identify(frame.digit)
-            frame = TranscriptionFrame(f"{frame.digit} calls process {os.getpid()}.")
+            frame = InputTextRawFrame(f"{frame.digit} calls process {os.getpid()}.")
         await self.push_frame(frame, direction)
 
 

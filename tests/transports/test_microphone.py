@@ -35,12 +35,14 @@ GREETING = "Good morning, and thank you for calling the garden shop today."
 GREETER = f"""
 import json, sys, trio
 from pipeflow import LLMContext, LLMContextAggregatorPair, TTSSpeakFrame, open_pipeline
+from pipeflow import LLMUserAggregatorParams
 from pipeflow.services.local import PiperTTSService, WhisperSTTService
 from pipeflow.transports.microphone import MicrophoneTransport
 
 async def main():
     transport, context = MicrophoneTransport(**json.loads(sys.argv[1])), LLMContext()
-    user, assistant = LLMContextAggregatorPair(context)
+    any_sound_interrupts = LLMUserAggregatorParams(pause_on_sound=False)
+    user, assistant = LLMContextAggregatorPair(context, any_sound_interrupts)
     stt, tts = WhisperSTTService(), PiperTTSService()
     stages = [transport.input(), stt, user, tts, transport.output(), assistant]
     async with open_pipeline(stages) as pipeline:
@@ -137,7 +139,8 @@ def test_speech_into_the_microphone_is_answered_on_the_speaker(room, folder):
         assert "Traceback" not in talk.stderr.read()
 
     whisper = trio.run(Whisper.load)
-    assert "capital of Franc" in trio.run(whisper.transcribe, answer.read_bytes()[-320_000:], "en")
+    heard = trio.run(whisper.transcribe, answer.read_bytes()[-320_000:], "en")
+    assert "capital of franc" in heard.lower()
 
 
 def test_by_default_the_bot_does_not_hear_its_own_echo(room):

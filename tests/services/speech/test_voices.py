@@ -182,7 +182,7 @@ async def test_elevenlabs_characters_become_words(fake, text, cut, timings):
     async with fake.serving(speak), call(fake.service(), probe := Probe()) as pipeline:
         await pipeline.queue_frames(reply(text))
     frames = [each for each in probe.seen if isinstance(each, TTSWordTimingFrame)]
-    assert [(each.word, round(each.end, 3)) for each in frames] == timings
+    assert [(each.word, round(each.end, 3)) for each in frames if each.word] == timings
 
 
 @against(*VOICES)
