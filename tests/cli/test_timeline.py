@@ -76,6 +76,19 @@ def test_a_held_reply_does_not_play_and_feedback_is_no_turn():
     assert dict(chart.turns[1].parts)["tools"] == pytest.approx(0.9)
 
 
+def test_feedback_in_a_new_recording_joins_no_turn(path):
+    async def script(caller):
+        await caller.say("Hours?")
+        await caller.barge_in("mm-hm", after=1)
+        await caller.listen()
+        await caller.say("Thanks.")
+        await caller.listen()
+
+    agent = make_agent(ScriptedLLM(["We open at nine every day.", "Bye."]))
+    trio.run(simulate_call, recorded(agent, path), script)
+    assert [turn.said for turn in chart_of(read_recording(path), "").turns] == ["Hours?", "Thanks."]
+
+
 def test_the_page_shows_the_call(view):
     page = view(VERSION_1)
     assert {"STT", "LLM", "Tools", "TTS"} < set(page.locator("#names div").all_inner_texts())

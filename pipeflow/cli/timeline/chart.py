@@ -98,6 +98,7 @@ class _Builder:
             self._end("hold", note.t)
             if self._speaker and not self._was_cut:
                 self._begin(self._speaker, "playback", note.t)
+                self._said.clear()  # it was no turn
         elif note.what != "latency" and (draft := self._end("draft", note.t)):
             is_discarded = note.what == "draft_discarded"
             draft.kind = "discarded" if is_discarded else "draft"
