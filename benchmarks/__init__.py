@@ -1,0 +1,1 @@
+"""What pipeflow costs, beside Pipecat. `make bench` runs it all."""

@@ -1,0 +1,47 @@
+"""Frames through ten stages, opening and closing them, and the import."""
+
+import time
+from typing import Any
+
+from benchmarks.workloads.harness import Relay, Workload, cost, import_time, lib, running, tokens
+
+
+def relays(stages: int = 10) -> list[Any]:
+    return [Relay() for _ in range(stages - 1)]  # `running` adds the last
+
+
+def sound() -> list[Any]:
+    return [lib.InputAudioRawFrame(audio=bytes(640), sample_rate=16000, num_channels=1)]
+
+
+async def burst(frames: int) -> float:
+    return await cost(relays, lambda: tokens(frames), 1)
+
+
+async def one_at_a_time(stages: int) -> float:
+    return await cost(lambda: relays(stages), lambda: [lib.TextFrame("word ")], 20_000 // stages)
+
+
+async def many_pipelines(pipelines: int) -> float:
+    return await cost(relays, sound, 5000 // pipelines, pipelines)
+
+
+async def open_and_close(stages: int) -> float:
+    count, began = 500 // stages, time.process_time()
+    for _ in range(count):
+        async with running(relays(stages)):
+            pass
+    return (time.process_time() - began) / count
+
+
+async def importing(_: int) -> float:
+    return import_time
+
+
+WORKLOADS = [
+    Workload("Burst through ten stages", "frame, of {}", (500, 5000), burst),
+    Workload("One frame at a time", "frame, {} stages", (10, 100), one_at_a_time),
+    Workload("Audio through ten stages", "frame, {} pipelines", (10, 100), many_pipelines),
+    Workload("Open and close", "pipeline, {} stages", (10, 100), open_and_close),
+    Workload("Import", "process", (1,), importing),
+]
