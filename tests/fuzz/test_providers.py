@@ -254,10 +254,10 @@ async def find_a_call():
         (find_a_call, {"calls": [PLACED | {"date_created": "Fri, 31 Dec 2100 23:59:59 +0000"}]}),
     ],
 )
-async def test_an_answer_in_one_piece(ask, answer, autojump_clock):
-    pool, outcomes = await http._shared_pool(), Outcomes(ServiceError)
+async def test_an_answer_in_one_piece(ask, answer, autojump_clock, monkeypatch):
+    outcomes = Outcomes(ServiceError)
     mock = httpx.MockTransport(lambda request: httpx.Response(200, content=text))
-    pool.client = httpx.AsyncClient(transport=mock)
+    monkeypatch.setattr(http, "_new_client", lambda: httpx.AsyncClient(transport=mock))
     for text in altered(answer):
         with outcomes(text):
             await ask()

@@ -1,3 +1,5 @@
+import httpcore
+import httpx
 import trio
 from wire import KEY, http_server, sse
 
@@ -71,3 +73,30 @@ async def test_a_connection_that_was_closed_as_it_was_taken_costs_no_retry():
     async with http_server(hang_up, sse(*WHOLE)) as server:
         llm = OpenAILLMService("model", base_url=server.url, retries=0)
         assert await llm.complete(ASK.context) == "Hello"
+
+
+async def test_a_request_does_no_more_work_for_other_calls_connections(monkeypatch):
+    def counting(connection):
+        looks.append(connection)
+        return has_expired(connection)
+
+    looks, has_expired = [], httpcore.AsyncHTTPConnection.has_expired
+    async with http_server(sse(*WHOLE)) as server:
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(llm_at(server).complete, ASK.context)
+        assert (opened := server.connections) > 10
+        monkeypatch.setattr(httpcore.AsyncHTTPConnection, "has_expired", counting)
+        await llm_at(server).complete(ASK.context)
+    assert (len(set(looks)), server.connections) == (1, opened)
+
+
+async def test_connections_that_a_busy_moment_left_idle_are_closed(monkeypatch):
+    pool, url = await http._shared_pool(), httpx.URL("http://localhost")
+    async with pool.client_for(url) as latest, pool.client_for(url) as spare:
+        pass
+    async with pool.client_for(url) as client:
+        assert client is latest and not spare.is_closed
+    monkeypatch.setattr(http, "LONGEST_IDLE", 0)
+    async with pool.client_for(url):
+        assert spare.is_closed

@@ -82,9 +82,8 @@ class Endpoint:
 
     def url(self, path: str, params: Params | None = None) -> httpx.URL:
         """`path` is taken as escaped. A parameter that is None is left out."""
-        base = self.base_url
         given = {name: value for name, value in (params or {}).items() if value is not None}
-        url = base.copy_with(path=base.path.rstrip("/") + path)
+        url = _joined(self.base_url, path)
         return url.copy_merge_params(given) if given else url
 
     def error(self, problem: str, **kind: Any) -> ServiceError:
@@ -119,6 +118,11 @@ class Endpoint:
 def tls() -> ssl.SSLContext:
     """Loading the certificates blocks, so call it in a thread."""
     return httpx.create_ssl_context()
+
+
+@functools.lru_cache(maxsize=256)
+def _joined(base: httpx.URL, path: str) -> httpx.URL:
+    return base.copy_with(path=base.path.rstrip("/") + path)
 
 
 def _checked_url(text: str) -> httpx.URL:

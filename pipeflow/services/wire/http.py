@@ -1,6 +1,7 @@
 """HTTP requests to providers, on connections that all of a process's calls share."""
 
 import math
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
@@ -17,34 +18,54 @@ T = TypeVar("T")
 
 # A host that has had no request for this long gets one, so that its connection stays open.
 KEEP_ALIVE = 30.0
+LONGEST_IDLE = 2 * KEEP_ALIVE
 # How long the end of a finished response may take, which lets its connection be used again.
 LAST_BYTES = 0.1
 LONGEST_REFUSAL = 16_384
 LONGEST_BODY = 64 << 20
 
 
-class _Pool:
-    def __init__(self) -> None:
-        self.client = httpx.AsyncClient(
-            verify=tls(),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2 * KEEP_ALIVE),
-            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # calls share no state
-        )
-        self.used_at: dict[bytes, float] = {}
+def _new_client() -> httpx.AsyncClient:
+    return httpx.AsyncClient(
+        verify=tls(),
+        limits=httpx.Limits(keepalive_expiry=LONGEST_IDLE),
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # calls share no state
+    )
 
-    async def send(self, request: httpx.Request) -> httpx.Response:
+
+class _Pool:
+    """A client for each connection, since one goes through all that it has at every request."""
+
+    def __init__(self) -> None:
+        _new_client()  # the first loads certificates and modules
+        self.used_at: dict[bytes, float] = {}
+        # For each host, with the time at which each was given back. The latest is on the right.
+        self._idle = defaultdict[bytes, deque[tuple[httpx.AsyncClient, float]]](deque)
+
+    @asynccontextmanager
+    async def client_for(self, url: httpx.URL) -> AsyncIterator[httpx.AsyncClient]:
+        idle, now = self._idle[url.netloc], trio.current_time()
+        self.used_at[url.netloc] = now
+        while idle and idle[0][1] < now - LONGEST_IDLE:
+            await idle.popleft()[0].aclose()
+        client = idle.pop()[0] if idle else _new_client()
         try:
-            return await self.client.send(request, stream=True)
-        except (httpx.RemoteProtocolError, httpx.ReadError):
-            # Most likely the server closed a pooled connection just as it was taken.
-            return await self.client.send(request, stream=True)
+            yield client
+        except (trio.Cancelled, GeneratorExit):  # which have cost it its connection
+            await client.aclose()
+            raise
+        finally:
+            if not client.is_closed:
+                idle.append((client, trio.current_time()))
 
     async def close_with_trio(self) -> None:
         try:
             await trio.sleep_forever()
         finally:
             with trio.move_on_after(1, shield=True), suppress(Exception):
-                await self.client.aclose()
+                for idle in self._idle.values():
+                    for client, _ in idle:
+                        await client.aclose()
 
 
 _pools = trio.lowlevel.RunVar[_Pool | None]("pipeflow_http_pool", None)
@@ -76,9 +97,10 @@ class HTTPService(HostedService):
             now = trio.current_time()
             due = pool.used_at.get(url.netloc, -math.inf) + KEEP_ALIVE
             if due <= now or self._nap.cancel_called:
-                pool.used_at[url.netloc], due = now, now + KEEP_ALIVE
+                due = now + KEEP_ALIVE
                 with suppress(httpx.HTTPError):  # any answer will do; a request reports trouble
-                    await pool.client.head(url, timeout=self.endpoint.connect_timeout)
+                    async with pool.client_for(url) as client:
+                        await client.head(url, timeout=self.endpoint.connect_timeout)
             with trio.CancelScope() as self._nap:
                 await trio.sleep_until(due)
 
@@ -91,12 +113,17 @@ class HTTPService(HostedService):
         headers = endpoint.headers()
         if body is not None:
             headers["content-type"], form["content"] = "application/json", encode(body)
-        timeout = httpx.Timeout(None, connect=endpoint.connect_timeout)
-        url = endpoint.url(path, params)
-        pool.used_at[url.netloc] = trio.current_time()
-        request = pool.client.build_request("POST", url, headers=headers, timeout=timeout, **form)
+        url, timeout = (
+            endpoint.url(path, params),
+            httpx.Timeout(None, connect=endpoint.connect_timeout),
+        )
         try:
-            async with aclosing(await pool.send(request)) as response:
+            async with (
+                pool.client_for(url) as client,
+                aclosing(
+                    await _post(client, url, headers=headers, timeout=timeout, **form)
+                ) as response,
+            ):
                 if not response.is_success:
                     text = b""
                     with suppress(httpx.RequestError):  # the status says enough
@@ -130,6 +157,15 @@ async def reading(stream: AsyncIterator[T]) -> AsyncIterator[AsyncIterator[T]]:
         with trio.move_on_after(patience), suppress(httpx.HTTPError):
             async for _ in stream:
                 pass
+
+
+async def _post(client: httpx.AsyncClient, url: httpx.URL, **options: Any) -> httpx.Response:
+    request = client.build_request("POST", url, **options)
+    try:
+        return await client.send(request, stream=True)
+    except (httpx.RemoteProtocolError, httpx.ReadError):
+        # Most likely the server closed a pooled connection just as it was taken.
+        return await client.send(request, stream=True)
 
 
 async def _read(response: httpx.Response, limit: int) -> bytes:

@@ -106,10 +106,11 @@ class TwilioAccount:
         endpoint, pool = self._endpoint, await _shared_pool()
         query, form = (fields, None) if method == "GET" else (None, fields)
         url = endpoint.url(f"/2010-04-01/Accounts/{self.sid}/{path}.json", query)
-        try:  # not `pool.send`, which sends again when a connection breaks
-            response = await pool.client.request(
-                method, url, data=form, headers=endpoint.headers(), timeout=TIMEOUT
-            )
+        try:  # only once, even if the connection breaks
+            async with pool.client_for(url) as client:
+                response = await client.request(
+                    method, url, data=form, headers=endpoint.headers(), timeout=TIMEOUT
+                )
         except httpx.RequestError as lost:
             error, had_no_effect = endpoint.lost(lost), isinstance(lost, _NEVER_SENT)
         else:
