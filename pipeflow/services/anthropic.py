@@ -10,7 +10,7 @@ from pipeflow.conversation.tools.calls import as_content
 from pipeflow.services.requests import TokenUsage
 from pipeflow.services.wire.chat import DraftCall, Exchange, HostedLLMService, Piece
 from pipeflow.services.wire.endpoint import API
-from pipeflow.services.wire.history import Picture, Turn, tidy
+from pipeflow.services.wire.history import Call, Picture, Turn, tidy
 from pipeflow.services.wire.messages import Json, decode, read_as
 from pipeflow.services.wire.options import Options, given
 
@@ -152,19 +152,27 @@ def _tool_choice(options: Options, *, may_force: bool) -> Json:
 
 def _messages(turns: list[Turn]) -> list[Json]:
     messages: list[Json] = []
+    results: list[Json] = []
     for turn in turns:
-        if not messages or messages[-1]["role"] != turn.role:  # or it joins the results before it
-            messages.append({"role": turn.role, "content": []})
-        blocks, results = messages[-1]["content"], []
-        blocks += map(_block, turn.parts)
-        for call in turn.calls:
-            use = {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
-            result = {"type": "tool_result", "tool_use_id": call.id, "content": call.result}
-            blocks.append(use)
-            results.append({**result, "is_error": call.has_failed})
-        if results:
+        if results and turn.role == "user":
+            results += map(_block, turn.parts)
+        elif len(turn.parts) == 1 and not turn.calls and (text := turn.plain_text):
+            messages.append({"role": turn.role, "content": text})
+        else:
+            blocks = [*map(_block, turn.parts), *map(_use, turn.calls)]
+            messages.append({"role": turn.role, "content": blocks})
+        if results := [*map(_result, turn.calls)] if turn.calls else []:
             messages.append({"role": "user", "content": results})
     return messages
+
+
+def _use(call: Call) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+
+
+def _result(call: Call) -> Json:
+    outcome = {"content": call.result, "is_error": call.has_failed}
+    return {"type": "tool_result", "tool_use_id": call.id, **outcome}
 
 
 def _block(part: str | Picture) -> Json:

@@ -195,9 +195,9 @@ def _messages(history: History) -> Iterator[Json]:
     if history.instructions:
         yield {"role": "system", "content": history.instructions}
     for turn in history.turns:
-        message: Json = {"role": turn.role, "content": turn.text or None}
-        if any(isinstance(part, Picture) for part in turn.parts):
-            message["content"] = [_part(part) for part in turn.parts]
+        text = turn.plain_text
+        content = list(map(_part, turn.parts)) if text is None else text or None
+        message: Json = {"role": turn.role, "content": content}
         for call in turn.calls:
             function = {"name": call.name, "arguments": as_content(call.arguments)}
             made = {"id": call.id, "type": "function", "function": function}

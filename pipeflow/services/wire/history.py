@@ -10,12 +10,11 @@ import json
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, Literal
 
-from attrs import define, field, frozen
+from attrs import define, frozen
 
 from pipeflow.conversation.tools.calls import as_content
 from pipeflow.frames.messages import Message, text_of
@@ -63,12 +62,16 @@ class Turn:
     """Text and pictures. An assistant's turn may then make `calls`, whose results follow it."""
 
     role: Role
-    parts: list[str | Picture] = field(factory=list)
-    calls: list[Call] = field(factory=list)
+    parts: list[str | Picture]
+    calls: Sequence[Call] = ()
 
     @property
-    def text(self) -> str:
-        return "\n\n".join([part for part in self.parts if isinstance(part, str)])
+    def plain_text(self) -> str | None:
+        """All that it says, or None if it has a picture."""
+        try:
+            return "\n\n".join(self.parts)  # type: ignore[arg-type]
+        except TypeError:
+            return None
 
 
 @frozen
@@ -85,24 +88,31 @@ def tidy(messages: list[Message], *, has_tools: bool, has_system_role: bool = Fa
     instructions: list[str] = []
     turns: list[Turn] = []
 
-    def add(role: Role, parts: list[str | Picture], calls: list[Call] | None = None) -> None:
-        if parts or calls:
-            if not turns or turns[-1].role != role or turns[-1].calls:
-                turns.append(Turn(role))
-            turns[-1].parts += parts
-            turns[-1].calls += calls or ()
+    def add(role: Role, parts: list[str | Picture], calls: Sequence[Call] = ()) -> None:
+        if turns and (last := turns[-1]).role == role and not last.calls:
+            last.parts += parts
+            last.calls = calls
+        elif parts or calls:
+            turns.append(Turn(role, parts, calls))
 
-    for message, calls in _with_calls(messages):
-        role, parts = message["role"], _parts_of(message)
-        if role == "user":
-            add("user", [_as_data(part) if isinstance(part, str) else part for part in parts])
+    for role, content, calls in _with_calls(messages):
+        if isinstance(content, str):
+            text, pictures = "" if content.isspace() else content, None
+        elif role == "user":
+            add("user", [_as_data(p) if isinstance(p, str) else p for p in _parts_of(content)])
             continue
-        text = "\n\n".join([part for part in parts if isinstance(part, str)])
+        else:
+            parts = _parts_of(content)
+            text = "\n\n".join(part for part in parts if isinstance(part, str))
+            pictures = [part for part in parts if isinstance(part, Picture)]
         if role == "assistant":
-            add("assistant", [text] if text else [], calls if has_tools else None)
-            add("user", [] if has_tools else [_told(call) for call in calls])
+            add("assistant", [text] if text else [], calls if has_tools else ())
+            if calls and not has_tools:
+                add("user", [_told(call) for call in calls])
         elif not text:
             pass
+        elif role == "user":
+            add("user", [_as_data(text)])
         elif role == "tool":
             add("user", [_as_data(f"(An earlier tool call returned: {text})")])
         elif not turns:
@@ -111,7 +121,8 @@ def tidy(messages: list[Message], *, has_tools: bool, has_system_role: bool = Fa
             add("system", [text])
         else:
             add("user", [f"<instruction>{text}</instruction>"])
-        add("user", [part for part in parts if isinstance(part, Picture)])
+        if pictures:
+            add("user", [*pictures])
 
     if not turns or turns[0].role != "user":
         turns.insert(0, Turn("user", [OPENING]))
@@ -128,25 +139,30 @@ def legal_name(name: str) -> str:
     return f"_{plain}_{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
-def _with_calls(messages: list[Message]) -> list[tuple[Message, list[Call]]]:
-    """Moves each result's text into the latest call with its id, if that still lacks one."""
-    paired: list[tuple[Message, list[Call]]] = []
+def _with_calls(messages: list[Message]) -> list[tuple[str, Any, Sequence[Call]]]:
+    """Each message's role, content and calls.
+
+    A result's text is moved into the latest call with its id, if that still lacks one.
+    """
+    paired: list[tuple[str, Any, Sequence[Call]]] = []
     waiting: dict[str, deque[Call]] = {}
     used: set[str] = set()
     spare_ids = map("call_{}".format, count(1))
     for message in messages:
-        calls: list[Call] = []
-        if message["role"] == "assistant" and message.get("tool_calls"):
-            waiting.update({stored["id"]: deque() for stored in message["tool_calls"]})
-            for stored in message["tool_calls"]:
-                calls.append(_call(stored, _unused_id(stored["id"], used, spare_ids)))
-                waiting[stored["id"]].append(calls[-1])
-        elif message["role"] == "tool" and (unanswered := waiting.get(message["tool_call_id"])):
+        role, content = message["role"], message.get("content") or ""
+        calls: Sequence[Call] = ()
+        if role == "assistant" and (made := message.get("tool_calls")):
+            calls = [_call(stored, _unused_id(stored["id"], used, spare_ids)) for stored in made]
+            for stored in made:
+                waiting[stored["id"]] = deque()
+            for call in calls:
+                waiting[call.stored["id"]].append(call)
+        elif role == "tool" and (unanswered := waiting.get(message["tool_call_id"])):
             unanswered.popleft().result = text_of(message).strip() or NO_OUTPUT
-            if not isinstance(content := message.get("content"), list):
+            if isinstance(content, str):
                 continue
-            message = {"role": "tool", "content": [p for p in content if p["type"] != "text"]}
-        paired.append((message, calls))
+            content = [part for part in content if part["type"] != "text"]
+        paired.append((role, content, calls))
     return paired
 
 
@@ -159,17 +175,15 @@ def _unused_id(wanted: str, used: set[str], spares: Iterator[str]) -> str:
 
 def _call(stored: dict[str, Any], id: str) -> Call:
     function = stored["function"] if isinstance(stored.get("function"), dict) else {}
-    arguments: Any = None
-    with suppress(ValueError, RecursionError):
+    try:
         arguments = _parse(as_content(function.get("arguments")))
+    except (ValueError, RecursionError):
+        arguments = None
     name = legal_name(str(function.get("name") or "unknown"))
     return Call(id, name, arguments if isinstance(arguments, dict) else {}, stored)
 
 
-def _parts_of(message: Message) -> list[str | Picture]:
-    content = message.get("content") or ""
-    if isinstance(content, str):
-        return [content] if content.strip() else []
+def _parts_of(content: list[dict[str, Any]]) -> list[str | Picture]:
     return [
         part["text"] if part["type"] == "text" else _picture(part["image_url"])
         for part in content

@@ -12,6 +12,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 _converter = Converter(detailed_validation=False)
+_encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
 def _exactly(value: Any, kind: type) -> Any:
@@ -55,7 +56,7 @@ def read_as(kind: type[T], message: Any) -> T:
 
 def encode(message: Json) -> bytes:
     # Half a surrogate pair has no UTF-8, and providers refuse its JSON escape.
-    return json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    return _encoder.encode(message).encode(errors="replace")
 
 
 def merged(message: Json, extra: Json) -> Json:

@@ -206,7 +206,9 @@ class Anthropic(Dialect):
         roles = [each["role"] for each in messages]
         assert roles == ["user", "assistant"] * (len(roles) // 2) + ["user"]
         for message in messages:
-            blocks, kinds = message["content"], [each["type"] for each in message["content"]]
+            if isinstance(blocks := message["content"], str):
+                blocks = [{"type": "text", "text": blocks}]
+            kinds = [each["type"] for each in blocks]
             assert blocks
             assert all(each["text"].strip() for each in blocks if each["type"] == "text")
             assert message["role"] == "user" or "image" not in kinds
