@@ -1,18 +1,19 @@
-"""Turns a model's JSON into a function's types. Nothing is coerced: "false" is not a boolean."""
+"""Turns a model's JSON into a function's types. Nothing is coerced: "false" is not a boolean.
+
+Each type is read once, into a function that checks a value.
+"""
 
 import json
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
-from functools import lru_cache
+from functools import partial
+from itertools import count, repeat
 from types import NoneType
 from typing import Any, get_args
 from uuid import UUID
-
-from cattrs import BaseConverter
 
 from pipeflow.functions import schemas
 from pipeflow.functions.schemas import Field, alternatives, bare, base_of, choices_of
@@ -20,6 +21,8 @@ from pipeflow.functions.tools import ToolError
 
 # However much is wrong with a call, its error result stays short.
 MOST_PROBLEMS = 5
+
+Check = Callable[[Any], Any]
 
 
 class _UnfitError(Exception):
@@ -29,57 +32,80 @@ class _UnfitError(Exception):
         self.problems = [("", problem)] if problem else list(inside)
 
 
-def checked_arguments(
-    arguments: dict[str, Any], fields: Collection[Field], others: Any, reserved: Collection[str]
-) -> dict[str, Any]:
-    if others is not None:
-        names = arguments.keys() - reserved - {each.name for each in fields}
-        fields = [*fields, *(Field(name, others, False) for name in arguments if name in names)]
-    try:
-        return _fields(arguments, fields)
-    except _UnfitError as error:
-        told = [f"{path[1:101]} {problem}" for path, problem in error.problems[:MOST_PROBLEMS]]
-        raise ToolError(f"Bad arguments, so it did not run: {'; '.join(told)}.") from None
+def arguments_check(fields: Collection[Field], others: Any, reserved: Collection[str]) -> Check:
+    """`others` is the type of any `**kwargs`, which take no name that is `reserved`."""
+    check = _fields_check(fields, None if others is None else _check_for(others), reserved)
 
-
-def _structure(value: Any, kind: Any) -> Any:
-    return _hook_for(kind := bare(kind))(value, kind)
-
-
-@lru_cache(maxsize=1024)  # cattrs's own cache has no limit, and each call may make new types
-def _hook_for(kind: Any) -> Callable[[Any, Any], Any]:
-    if choices_of(kind):  # cattrs would take an enum of strings for a string
-        return _choice
-    return _converter.get_structure_hook(kind, cache_result=False)
-
-
-def _each(parts: Iterable[tuple[str, Any, Any]], *problems: tuple[str, str]) -> list[Any]:
-    """Structure each (path, value, type), or raise their problems together with those given."""
-    results, found = [], list(problems)
-    for path, value, kind in parts:
+    def checked(arguments: dict[str, Any]) -> Any:
         try:
-            results.append(_structure(value, kind))
+            return check(arguments)
         except _UnfitError as error:
-            found += [(path + rest, problem) for rest, problem in error.problems]
+            told = [f"{path[1:101]} {problem}" for path, problem in error.problems[:MOST_PROBLEMS]]
+            raise ToolError(f"Bad arguments, so it did not run: {'; '.join(told)}.") from None
+
+    return checked
+
+
+def _check_for(kind: Any) -> Check:
+    base, parts = base_of(kind := bare(kind)), get_args(kind)
+    if base in _SCALARS:
+        return _SCALARS[base]
+    if choices := choices_of(kind):
+        return partial(_choice, choices)
+    if len(members := alternatives(kind)) > 1:
+        # The types that take most go last, so that `str | date` can give a date.
+        in_order = sorted(members, key=lambda each: bare(each) in (str, float, Any))
+        return partial(_union, [_check_for(each) for each in in_order])
+    if places := schemas.places_of(kind):
+        return partial(_tuple, [_check_for(each) for each in places])
+    if base in schemas.ARRAYS:
+        return partial(_array, schemas.ARRAYS[base], repeat(_check_for(parts[0] if parts else Any)))
+    if base in schemas.MAPPINGS:
+        return partial(_mapping, *map(_check_for, parts or (str, Any)))
+    if schemas.is_record(kind):
+        return partial(_record, kind, _fields_check(schemas.fields_of(kind)))
+    return lambda value: value  # `Any` and `object`: no other type has a schema
+
+
+def _each(path: str, parts: Iterable[tuple[Any, Any, Check]]) -> list[Any]:
+    """Check each (key, value, check), or raise all their problems. A key goes into `path`."""
+    results, found = [], []
+    for key, value, check in parts:
+        try:
+            results.append(check(value))
+        except _UnfitError as error:
+            found += [(path.format(key) + rest, problem) for rest, problem in error.problems]
     if found:
         raise _UnfitError(inside=found)
     return results
 
 
-def _fields(value: Any, fields: Collection[Field]) -> dict[str, Any]:
-    kinds = {each.name: each.kind for each in fields}
-    given = [name for name in _exactly(value, dict, "an object") if name in kinds]
-    missing = [each.name for each in fields if each.is_required and each.name not in value]
-    results = _each(
-        ((f".{name}", value[name], kinds[name]) for name in given),
-        *((f".{name}", "is missing") for name in missing),
-        *((f".{name}", "is unknown") for name in value if name not in kinds),
-    )
-    return dict(zip(given, results, strict=True))
+def _fields_check(
+    fields: Collection[Field], others: Check | None = None, reserved: Collection[str] = ()
+) -> Check:
+    checks = {each.name: _check_for(each.kind) for each in fields}
+    required = [each.name for each in fields if each.is_required]
+
+    def checked(value: Any) -> dict[str, Any]:
+        _exactly(value, dict, "an object")
+        wrong = [(name, "is missing", _refuse) for name in required if name not in value]
+        given = []
+        for name, item in value.items():
+            if check := checks.get(name, None if name in reserved else others):
+                given.append((name, item, check))
+            else:
+                wrong.append((name, "is unknown", _refuse))
+        return dict(zip(value, _each(".{}", [*wrong, *given]), strict=True))
+
+    return checked
 
 
-def _record(value: Any, kind: Any) -> Any:
-    fields = _fields(value, schemas.fields_of(kind))
+def _refuse(problem: Any) -> Any:
+    raise _UnfitError(problem)
+
+
+def _record(kind: type, check: Check, value: Any) -> Any:
+    fields = check(value)
     try:
         return kind(**fields)
     except ToolError as error:
@@ -89,36 +115,34 @@ def _record(value: Any, kind: Any) -> Any:
         raise _UnfitError("has a value that is not allowed") from None
 
 
-def _array(value: Any, kind: Any) -> Any:
-    count = len(_exactly(value, list, "an array"))
-    kinds = schemas.places_of(kind) or (get_args(kind) or (Any,))[:1] * count
-    if len(kinds) != count:
-        raise _UnfitError(f"must have {len(kinds)} items")
-    items = _each((f"[{at}]", item, kinds[at]) for at, item in enumerate(value))
-    return schemas.ARRAYS[base_of(kind)](items)
+def _array(kind: type, checks: Iterable[Check], value: Any) -> Any:
+    return kind(_each("[{}]", zip(count(), _exactly(value, list, "an array"), checks)))
 
 
-def _mapping(value: Any, kind: Any) -> Any:
-    keys, items = get_args(kind) or (str, Any)
-    names = _each((f"'s key {key!r}", key, keys) for key in _exactly(value, dict, "an object"))
-    values = _each((f".{key}", item, items) for key, item in value.items())
-    return dict(zip(names, values, strict=True))
+def _tuple(checks: list[Check], value: Any) -> Any:
+    if len(_exactly(value, list, "an array")) != len(checks):
+        raise _UnfitError(f"must have {len(checks)} items")
+    return _array(tuple, checks, value)
 
 
-def _choice(value: Any, kind: Any) -> Any:
-    for written, choice in choices_of(kind):
+def _mapping(keys: Check, items: Check, value: Any) -> Any:
+    names = _each("'s key {!r}", zip(_exactly(value, dict, "an object"), value, repeat(keys)))
+    return dict(zip(names, _each(".{}", zip(value, value.values(), repeat(items))), strict=True))
+
+
+def _choice(choices: list[tuple[Any, Any]], value: Any) -> Any:
+    for written, choice in choices:
         if written == value and isinstance(written, bool) == isinstance(value, bool):
             return choice
-    options = (json.dumps(written, ensure_ascii=False) for written, _ in choices_of(kind))
+    options = (json.dumps(written, ensure_ascii=False) for written, _ in choices)
     raise _UnfitError(f"must be one of {', '.join(options)}")
 
 
-def _union(value: Any, kind: Any) -> Any:
+def _union(checks: list[Check], value: Any) -> Any:
     failures = []
-    # The types that take most go last, so that `str | date` can give a date.
-    for member in sorted(alternatives(kind), key=lambda each: bare(each) in (str, float, Any)):
+    for check in checks:
         try:
-            return _structure(value, member)
+            return check(value)
         except _UnfitError as error:
             failures.append(error.problems)
     if close := [each for each in failures if each[0][0] or not each[0][1].startswith("must be")]:
@@ -135,14 +159,16 @@ def _exactly(value: Any, kind: type, expected: str) -> Any:
     return value
 
 
-def _scalar(expected: str, types: tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
-    def structure(value: Any, _: Any) -> Any:
-        if type(value) in types:
-            with suppress(ValueError, ArithmeticError):
+def _scalar(expected: str, types: tuple[type, ...], convert: Check) -> Check:
+    def checked(value: Any) -> Any:
+        try:
+            if type(value) in types:
                 return convert(value)
+        except (ValueError, ArithmeticError):
+            pass
         raise _UnfitError(f"must be {expected}")
 
-    return structure
+    return checked
 
 
 def _only_if(is_fine: bool, value: Any) -> Any:
@@ -155,8 +181,7 @@ def _finite(number: float | Decimal) -> Any:
     return _only_if(math.isfinite(number), number)
 
 
-_converter = BaseConverter()
-for _kind, _hook in {
+_SCALARS: dict[type, Check] = {
     str: _scalar("a string", (str,), str),
     bool: _scalar("true or false", (bool,), bool),
     NoneType: _scalar("null", (NoneType,), lambda _: None),
@@ -171,10 +196,4 @@ for _kind, _hook in {
         (str,),
         lambda text: datetime.fromisoformat(_only_if(":" in text, text)),  # or it is midnight
     ),
-}.items():
-    _converter.register_structure_hook(_kind, _hook)
-_converter.register_structure_hook_func(lambda kind: kind is object, lambda value, _: value)
-_converter.register_structure_hook_func(lambda kind: len(alternatives(kind)) > 1, _union)
-_converter.register_structure_hook_func(lambda kind: base_of(kind) in schemas.ARRAYS, _array)
-_converter.register_structure_hook_func(lambda kind: base_of(kind) in schemas.MAPPINGS, _mapping)
-_converter.register_structure_hook_func(schemas.is_record, _record)
+}

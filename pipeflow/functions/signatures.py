@@ -3,15 +3,17 @@
 import inspect
 import json
 from collections.abc import Collection, Hashable
+from contextlib import suppress
+from enum import Enum
 from functools import lru_cache, partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, get_origin, get_type_hints
 from weakref import WeakKeyDictionary
 
 import docstring_parser
-from attrs import evolve, frozen
+from attrs import frozen
 
-from pipeflow.functions.arguments import checked_arguments
+from pipeflow.functions.arguments import Check, arguments_check
 from pipeflow.functions.schemas import Field, alternatives, object_schema, schema_of
 from pipeflow.functions.tools import Function, Injected
 
@@ -20,21 +22,16 @@ from pipeflow.functions.tools import Function, Injected
 class Signature:
     name: str
     description: str
-    fields: tuple[Field, ...]
-    # The type of `**kwargs`, if there are any.
-    others: Any
+    # Gives the model's arguments as the function's types, or a `ToolError` saying why not.
+    checked: Check
     injected: tuple[str, ...]
-    # Names that are not the model's to give, even to `**kwargs`.
-    reserved: frozenset[str]
     # As text, so that no two contexts share a dict. None for a built-in with no signature.
     schema_json: str | None
 
-    def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The model's `arguments` as the function's types, or a `ToolError` saying why not."""
-        return checked_arguments(arguments, self.fields, self.others, self.reserved)
 
-
-_known: WeakKeyDictionary[Function, dict[Hashable, Signature]] = WeakKeyDictionary()
+# A function's signatures, by the arguments that are fixed.
+Known = dict[Hashable, Signature]
+_known: WeakKeyDictionary[Function, Known] = WeakKeyDictionary()
 
 
 def signature_of(function: Function) -> Signature:
@@ -46,13 +43,35 @@ def signature_of(function: Function) -> Signature:
             inner = inner.func
         else:
             positions, inner = positions + 1, inner.__func__
-    known = _known.setdefault(inner, {}) if inspect.isfunction(inner) else {}
+    if not inspect.isfunction(inner):
+        known = Known()
+    elif not (known := _known.get(inner, {})):
+        known = _known[inner] = _known_of_its_like(inner)
     if (positions, keywords) not in known:
         try:
             known[positions, keywords] = _read(function, inner, keywords)
         except TypeError as error:
             raise TypeError(f"{_name_of(inner)} can't be a tool: {error}") from None
     return known[positions, keywords]
+
+
+def _known_of_its_like(function: FunctionType) -> Known:
+    """A tool is often a new closure in each call, though nothing that is read of it differs."""
+    if vars(function).keys() & {"__wrapped__", "__signature__"}:
+        return {}
+    code, hints = function.__code__, function.__annotations__
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    shown = [each if isinstance(each, (str, int, float, Enum)) else None for each in defaults]
+    # As text too, since equal types may have their members in another order.
+    text = function.__name__, function.__doc__, repr([hints, shown])
+    with suppress(TypeError):  # a type that can't be hashed
+        return _shared(code, id(code), *text, *hints.values())
+    return {}
+
+
+@lru_cache(maxsize=1024)
+def _shared(*likeness: Hashable) -> Known:
+    return {}
 
 
 def _name_of(function: Function) -> str:
@@ -65,7 +84,7 @@ def _read(function: Function, inner: Function, fixed: frozenset[str]) -> Signatu
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:
-        return Signature(_name_of(inner), "", (), Any, (), fixed, None)
+        return Signature(_name_of(inner), "", arguments_check((), Any, fixed), (), None)
     source = inner if inspect.isroutine(inner) or inspect.isclass(inner) else type(inner).__call__
     description, notes = _read_docstring(inner.__doc__ or source.__doc__ or "")
     namespace = getattr(inspect.unwrap(source), "__globals__", {})
@@ -84,15 +103,12 @@ def _read(function: Function, inner: Function, fixed: frozenset[str]) -> Signatu
             is_required = parameter.default is parameter.empty
             fields.append(Field(name, kind, is_required, parameter.default, notes.get(name, "")))
     schema = object_schema(fields)
-    reserved = fixed.union(injected)
+    reserved = fixed.union(injected)  # not the model's to give, even to `**kwargs`
     if others is not None:
         schema["additionalProperties"] = schema_of(others, "**kwargs") or True
         reserved = reserved.union(_filled_by_position(inner, parameters))
-    # A default may lead back to the function, which would then never leave the cache.
-    kept = tuple(evolve(each, default=None) for each in fields)
-    return Signature(
-        _name_of(inner), description, kept, others, (*injected,), reserved, json.dumps(schema)
-    )
+    check = arguments_check(fields, others, reserved)
+    return Signature(_name_of(inner), description, check, (*injected,), json.dumps(schema))
 
 
 def _filled_by_position(inner: Function, left: Collection[str]) -> list[str]:

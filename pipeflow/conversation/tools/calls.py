@@ -8,6 +8,7 @@ from collections.abc import Iterator, Set, ValuesView
 from contextlib import suppress
 from datetime import date, time
 from enum import Enum
+from types import NoneType
 from typing import Any, Self
 
 from attrs import field, fields, frozen, has
@@ -38,15 +39,22 @@ class ToolCall:
         return cls(name, {}, id, is_garbled=True)
 
 
+_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+_SCALARS = {str, int, bool, NoneType}
+
+
 def as_content(result: Any) -> str:
-    return plain if isinstance(plain := _plain(result), str) else _as_json(plain)
+    plain = result if type(result) is str else _plain(result)
+    return plain if isinstance(plain, str) else _as_json(plain)
 
 
 def _plain(value: Any) -> Any:
     """A result in JSON's own types. What a class hides from its repr, it hides from the model."""
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, Enum):
         return _plain(value.value)
-    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+    if isinstance(value, (str, int)) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if hasattr(type(value), "keys") and hasattr(value, "__getitem__"):  # database rows too
         return {as_content(key): _plain(item) for key, item in dict(value).items()}
@@ -64,11 +72,7 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-_RUNNING_CONTENT = as_content(RUNNING)
+RUNNING_CONTENT = as_content(RUNNING)
 
 
 def as_message_part(call: ToolCall) -> dict[str, Any]:
@@ -81,7 +85,7 @@ def result_message(call: ToolCall, result: Any) -> Message:
 
 
 def is_running(message: Message) -> bool:
-    return message["role"] == "tool" and message.get("content") == _RUNNING_CONTENT
+    return message["role"] == "tool" and message.get("content") == RUNNING_CONTENT
 
 
 def answer_call(messages: list[Message], call: ToolCall, result: Any) -> bool:

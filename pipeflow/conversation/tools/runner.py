@@ -14,7 +14,7 @@ from pipeflow.bridge import run_asyncio, run_blocking
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.calls import (
-    RUNNING,
+    RUNNING_CONTENT,
     ToolCall,
     answer_call,
     as_content,
@@ -65,16 +65,19 @@ class _Running:
     call: ToolCall
     round: Round
     message: Message
+    position: int  # where `message` was put in the context
     is_offered: bool
     handler: Handler | None
+    is_stored: bool = False
     wishes: Wishes = field(factory=Wishes)
     scope: trio.CancelScope = field(factory=trio.CancelScope)
     finished: trio.Event = field(factory=trio.Event)
 
     def store(self, result: Any) -> None:
-        messages = self.round.context.messages
-        self.message["content"] = as_content(result)
-        if not any(each is self.message for each in reversed(messages)):
+        messages, at = self.round.context.messages, self.position
+        self.message["content"], self.is_stored = as_content(result), True
+        likeliest_first = itertools.chain(messages[at : at + 1], reversed(messages))
+        if not any(each is self.message for each in likeliest_first):
             answer_call(messages, self.call, result)  # the messages were replaced
 
     def is_at_end_of(self, context: LLMContext) -> bool:
@@ -118,11 +121,12 @@ class ToolRunner:
         """Only a tool that the model was `shown`, and that is still in `context`, may run."""
         then, now = _by_name(shown), _by_name(context.tools)
         round_, started = Round(context, response, len(calls)), []
-        for call in self._with_ids(calls, context):
+        for at, call in enumerate(self._with_ids(calls, context), len(context.messages) + 1):
             tool = now.get(call.name) if call.name in then else None
             registered = self.registered.get(call.name) if tool else None
             handler = tool.handler if isinstance(tool, FunctionTool) else registered
-            started += [_Running(call, round_, result_message(call, RUNNING), bool(tool), handler)]
+            message = result_message(call, RUNNING_CONTENT)
+            started.append(_Running(call, round_, message, at, bool(tool), handler))
         response["tool_calls"] = [as_message_part(each.call) for each in started]
         context.add_messages([response, *(each.message for each in started)])
         self._running += started
@@ -131,6 +135,8 @@ class ToolRunner:
             self._host.start_task(self._run, each)
 
     def _with_ids(self, calls: list[ToolCall], context: LLMContext) -> list[ToolCall]:
+        if all(call.id for call in calls):
+            return calls
         # Counted rather than random, so that a test repeats exactly.
         used = {each.get("tool_call_id") for each in context.messages} | {c.id for c in calls}
         fresh = (each for each in self._ids if each not in used)
@@ -162,7 +168,8 @@ class ToolRunner:
                 )
                 result = await self._result_of(running)
         finally:
-            running.store(result)
+            if not running.is_stored:
+                running.store(result)
             self._running.remove(running)
             running.finished.set()
             Floor.of(host).note_tool(-1)
@@ -204,7 +211,7 @@ class ToolRunner:
         call, pipeline, wishes = running.call, self._host.pipeline, Wishes()
         assert pipeline
         say = partial(self._say, running)
-        given = ToolContext[Any](call, running.round.context, pipeline, say, wishes)
+        given: ToolContext[Any] = ToolContext(call, running.round.context, pipeline, say, wishes)
         injected = dict.fromkeys(handler.signature.injected, given)
         function = partial(
             handler.function, **handler.signature.checked(call.arguments), **injected
@@ -213,7 +220,7 @@ class ToolRunner:
             result = await (run_asyncio(function) if handler.options.asyncio else function())
         elif inspect.isawaitable(result := await run_blocking(function)):
             result = await (run_asyncio(lambda: result) if handler.options.asyncio else result)
-        as_content(result)  # a result that can't be stored is the tool's failure
+        running.store(result)  # a result that can't be stored is the tool's failure
         running.wishes = wishes
         return result
 
