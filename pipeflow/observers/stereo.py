@@ -11,6 +11,8 @@ it is laid end to end for as long as that agrees with the clock, and otherwise:
 
 import math
 from collections import deque
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -46,27 +48,36 @@ class Piece(NamedTuple):
 class _Track:
     def __init__(self, sample_rate: int) -> None:
         self.end = 0.0
-        self.audio = bytearray()
+        self._audio = bytearray()
+        self._unconverted: list[Piece] = []
         self._converter = AudioConverter(sample_rate)
         self._taken = 0
 
     def add(self, piece: Piece) -> None:
-        self.audio += self._converter.convert(piece.audio, piece.sample_rate, piece.num_channels)
+        self._unconverted.append(piece)
         self.end += piece.seconds
+
+    def catch_up(self) -> int:
+        """Convert what was added, which costs far less in bulk. Returns how much can be taken."""
+        for format, pieces in groupby(self._unconverted, attrgetter("sample_rate", "num_channels")):
+            self._audio += self._converter.convert(b"".join(p.audio for p in pieces), *format)
+        self._unconverted.clear()
+        return len(self._audio)
 
     def pad(self, until: float) -> None:
         if (until - self.end) * self._converter.sample_rate >= 0.5:
             self.finish(until)
 
     def finish(self, until: float) -> None:
-        self.audio += self._converter.flush()
+        self.catch_up()
+        self._audio += self._converter.flush()
         size = SAMPLE_WIDTH * round(until * self._converter.sample_rate) - self._taken
-        self.audio += bytes(max(size - len(self.audio), 0))
+        self._audio += bytes(max(size - len(self._audio), 0))
         self.end = until
 
     def take(self, size: int) -> np.ndarray:
-        samples = np.frombuffer(self.audio[:size], "<i2")
-        del self.audio[:size]
+        samples = np.frombuffer(self._audio[:size], "<i2")
+        del self._audio[:size]
         self._taken += size
         return samples
 
@@ -101,7 +112,7 @@ class Stereo:
         return self._interleave()
 
     def _interleave(self) -> bytes:
-        size = min(len(self._caller.audio), len(self._agent.audio))
+        size = min(self._caller.catch_up(), self._agent.catch_up())
         return np.column_stack([self._caller.take(size), self._agent.take(size)]).tobytes()
 
     def _place(self, certain_until: float) -> None:

@@ -46,6 +46,9 @@ class Courier:
         with self._scope:
             async for job in self._jobs:
                 await job()
+                # One turn of the scheduler can bring many, so taking one a turn would fall behind.
+                for _ in range(self._jobs.statistics().current_buffer_used):
+                    await self._jobs.receive_nowait()()
         if self._scope.cancelled_caught:
             logger.error("%s was stopped before it had seen every frame", self._name)
         for callback in self.at_exit:

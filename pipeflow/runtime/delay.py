@@ -34,6 +34,8 @@ from pipeflow.frames import (
 from pipeflow.runtime.observer import BaseObserver, FramePushed
 from pipeflow.runtime.work import current_work
 
+_BOT_SPEAKING = (BotStartedSpeakingFrame, BotStoppedSpeakingFrame)
+_SIGNALS = (UserStartedSpeakingFrame, UserStoppedSpeakingFrame, UserTextFrame, *_BOT_SPEAKING)
 _STEPS_TO_SPEECH = (
     *(STTStoppedFrame, LLMContextFrame, TextFrame, LLMFullResponseEndFrame, TTSStartedFrame),
     *(FunctionCallInProgressFrame, FunctionCallResultFrame),
@@ -61,9 +63,8 @@ class DelayMeter(BaseObserver):
     """
 
     handles = (
-        *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, InterruptionFrame),
-        *(*_STEPS_TO_SPEECH, OutputAudioRawFrame, BotStartedSpeakingFrame, HeardFrame),
-        *(LLMMessagesAppendFrame, BotStoppedSpeakingFrame),
+        *(*_SIGNALS, *_STEPS_TO_SPEECH, InterruptionFrame),
+        *(OutputAudioRawFrame, HeardFrame, LLMMessagesAppendFrame),
     )
 
     def __init__(self, report: Callable[[TurnDelayFrame], None] | None = None) -> None:
@@ -72,14 +73,14 @@ class DelayMeter(BaseObserver):
         self._speaking = self._has_words = self._is_in_reply = False
 
     def on_push_frame(self, pushed: FramePushed) -> None:
-        if not is_passed_on(pushed.frame):
-            self._follow_caller(pushed.frame, pushed.timestamp)
+        frame = pushed.frame
+        is_signal = isinstance(frame, _SIGNALS) and not is_passed_on(frame)
+        if is_signal:
+            self._follow_caller(frame, pushed.timestamp)
         if self._wait:
             self._follow_reply(self._wait, pushed)
-        if isinstance(
-            pushed.frame, BotStartedSpeakingFrame | BotStoppedSpeakingFrame
-        ) and not is_passed_on(pushed.frame):
-            self._is_in_reply = isinstance(pushed.frame, BotStartedSpeakingFrame)
+        if is_signal and isinstance(frame, _BOT_SPEAKING):
+            self._is_in_reply = isinstance(frame, BotStartedSpeakingFrame)
 
     def _follow_caller(self, frame: Frame, now: float) -> None:
         if isinstance(frame, UserStartedSpeakingFrame):
@@ -98,6 +99,11 @@ class DelayMeter(BaseObserver):
             wait.is_synthesizing = wait.has_audio = False
         elif source is None:
             return
+        elif isinstance(frame, _STEPS_TO_SPEECH):
+            if not wait.is_synthesizing:
+                is_result = isinstance(frame, FunctionCallResultFrame)
+                wait.charge("tools" if is_result else source.name, now)
+                wait.is_synthesizing = isinstance(frame, TTSStartedFrame)
         elif isinstance(frame, BotStartedSpeakingFrame) or (
             isinstance(frame, HeardFrame) and isinstance(frame.frame, TextFrame)
         ):
@@ -112,12 +118,12 @@ class DelayMeter(BaseObserver):
         elif isinstance(frame, OutputAudioRawFrame):
             wait.charge(source.name, now)
             wait.has_audio = True
-        elif isinstance(frame, LLMMessagesAppendFrame):
-            if wait.has_audio and source.takes_text_as_input:  # a draft waited for its turn to end
-                wait.charge(source.name, now)
-        elif isinstance(frame, _STEPS_TO_SPEECH) and not wait.is_synthesizing:
-            wait.charge("tools" if isinstance(frame, FunctionCallResultFrame) else source.name, now)
-            wait.is_synthesizing = isinstance(frame, TTSStartedFrame)
+        elif (
+            isinstance(frame, LLMMessagesAppendFrame)
+            and wait.has_audio
+            and source.takes_text_as_input
+        ):
+            wait.charge(source.name, now)  # a draft waited for its turn to end
 
 
 def is_passed_on(frame: Frame) -> bool:

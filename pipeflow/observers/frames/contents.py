@@ -1,6 +1,7 @@
 """What is kept of a frame: only fields that pipeflow declares, and no media or settings."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from attrs import fields, has
@@ -22,8 +23,14 @@ _IN_BRIEF: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def declared(kind: type[Frame]) -> tuple[str, tuple[str, ...]]:
+def declared(frame: Frame) -> tuple[str, tuple[str, ...]]:
     """The name of the nearest of pipeflow's frame types, and those of its fields that are kept."""
+    kind: type = type(frame)
+    return _declared(kind)
+
+
+@lru_cache(maxsize=256)
+def _declared(kind: type) -> tuple[str, tuple[str, ...]]:
     own = next(each for each in kind.__mro__ if each.__module__.startswith("pipeflow.frames."))
     names = [each.name for each in fields(own)] if has(own) else []
     is_callers = own is InputTransportMessageFrame  # its message is needed for a replay
@@ -32,11 +39,11 @@ def declared(kind: type[Frame]) -> tuple[str, tuple[str, ...]]:
 
 def contents(frame: Frame) -> dict[str, Any]:
     kept = {}
-    for name in declared(type(frame))[1]:
+    for name in declared(frame)[1]:
         try:
             value = getattr(frame, name)
             value = _IN_BRIEF[name](value) if name in _IN_BRIEF else value
-            kept[name] = value if isinstance(value, str | int) else as_json(value)
+            kept[name] = value if value is None or isinstance(value, (str, int)) else as_json(value)
             if name == "audio" and isinstance(frame, AudioRawFrame):
                 kept[name] = frame.duration
         except Exception:  # a subclass may lack a field, or have put anything in it

@@ -132,6 +132,7 @@ def _exactly(value: Any, kind: type) -> Any:
     return value
 
 
+_encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 _converter = Converter(omit_if_default=True)
 for _kind in (str, bool, int, float):
     _converter.register_structure_hook(_kind, _exactly)
@@ -151,9 +152,7 @@ def as_json(value: Any) -> Any:
 
 def encode(line: Header | Line) -> bytes:
     kind = {} if isinstance(line, Header) else {"kind": _KINDS[type(line)]}
-    text = json.dumps(
-        kind | _converter.unstructure(line), ensure_ascii=False, separators=(",", ":")
-    )
+    text = _encoder.encode(kind | _converter.unstructure(line))
     return text.encode(errors="backslashreplace") + b"\n"  # JSON's own escape for a lone surrogate
 
 

@@ -65,7 +65,7 @@ class FrameRecorder(CallObserver):
         if not self._is_recording:
             return
         frame, source = pushed.frame, pushed.source
-        if not (_is_passed_on(frame) or isinstance(frame, HeardFrame | TurnDelayFrame)):
+        if not (_is_passed_on(frame) or isinstance(frame, (HeardFrame, TurnDelayFrame))):
             self._note(frame, source, pushed.direction)
         if isinstance(frame, DelayMeter.handles):
             self._meter.on_push_frame(pushed)
@@ -109,7 +109,7 @@ class FrameRecorder(CallObserver):
             self._audio = 0.0
 
     def _write_frame(self, frame: Frame, source: object, *, upstream: bool = False) -> None:
-        name, own_name = declared(type(frame))[0], type(frame).__name__
+        name, own_name = declared(frame)[0], type(frame).__name__
         now, stage = trio.current_time() - self._began, self._numbers.get(id(source))
         subclass, within = "" if own_name == name else own_name, self._taps.current_request
         self._write(Pushed(now, name, stage, contents(frame), subclass, upstream, within))
