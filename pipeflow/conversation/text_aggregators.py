@@ -1,6 +1,7 @@
 """Strategies that `LLMTextProcessor` uses to gather tokens into larger units."""
 
 from collections.abc import AsyncIterator
+from typing import NoReturn
 
 from attrs import define
 
@@ -37,6 +38,16 @@ class BaseTextAggregator:
         """Forget the held text, after an interruption."""
 
 
+class _NoUnits(AsyncIterator[Aggregation]):
+    """What most tokens give. A generator would cost more than splitting does: trio tracks each."""
+
+    def __anext__(self) -> NoReturn:
+        raise StopAsyncIteration
+
+
+_NO_UNITS = _NoUnits()
+
+
 class SimpleTextAggregator(BaseTextAggregator):
     """Gathers by `sentence` or by `word`, joining units until they have `min_words` words."""
 
@@ -56,8 +67,12 @@ class SimpleTextAggregator(BaseTextAggregator):
     def at_possible_end(self) -> bool:
         return self._splitter.at_possible_end
 
-    async def aggregate(self, text: str) -> AsyncIterator[Aggregation]:
-        for unit in self._splitter.feed(text):
+    def aggregate(self, text: str) -> AsyncIterator[Aggregation]:
+        units = self._splitter.feed(text)
+        return self._gathered(units) if units else _NO_UNITS
+
+    async def _gathered(self, units: list[str]) -> AsyncIterator[Aggregation]:
+        for unit in units:
             self._units.append(unit)
             self._words += len(split_words(unit)) if self._min_words > 1 else 1
             if self._words >= self._min_words:

@@ -26,6 +26,7 @@ _ASSENT = re.compile(rf"\b(?:{_ASSENTS})\b")
 # A transcriber's note, such as "[cough]".
 _NOTE = re.compile(r"\[[^\[\]]{1,30}\]|\([^()]{1,30}\)|\*[^*]{1,30}\*")
 _NOISE = re.compile(r"(?i)cough|sneez|sniff|throat|laugh|sigh|breath|noise|music|silence|blank")
+_WITHOUT_PUNCTUATION = re.compile(r"(?s)\w(?:.*\w)?")
 _QUESTION_MARKS = "?？؟"
 _SENTENCE_END = re.compile(r"(?<=[.!?؟])\s+|(?<=[。！？])")
 
@@ -38,7 +39,7 @@ _SHORT_ANSWER = re.compile(r"\b(?:it|he|she|they|we|there|you|i|that) (?:is|are|
 
 def plain_words(text: str) -> list[str]:
     pieces = split_words(text[-1000:].casefold().replace("’", "'"))
-    return [word for piece in pieces if (word := re.sub(r"^\W+|\W+$", "", piece))]
+    return [word[0] for word in map(_WITHOUT_PUNCTUATION.search, pieces) if word]
 
 
 def is_short_answer(text: str) -> bool:
@@ -59,7 +60,7 @@ def sounds_unfinished(text: str) -> bool:
     words = plain_words(text[-100:])
     if not words or text.endswith((*_QUESTION_MARKS, "!")) or text.rstrip(".").endswith(" A"):
         return False
-    is_answer = _SHORT_ANSWER.search(" ".join(words)) and words[0] in ("yes", "yeah", "no")
+    is_answer = words[0] in ("yes", "yeah", "no") and _SHORT_ANSWER.search(" ".join(words))
     return words[-1] in _LEADS_ON and not is_answer
 
 

@@ -1,8 +1,15 @@
 """Regular expression fragments that the text modules share.
 
-Patterns in this package stay strings until used, and `re` caches them from then on: compiling
-them all would take several times longer than the rest of the import.
+Patterns in this package stay strings until used: compiling them all would take several times longer
+than the rest of the import.
 """
+
+import re
+from collections.abc import Callable
+from functools import cache
+
+# For patterns used on every word, where a look in `re`'s own cache costs more than the match.
+compiled: Callable[[str], re.Pattern[str]] = cache(re.compile)
 
 # The insides of character classes.
 EMOJI = (

@@ -4,7 +4,7 @@ import re
 
 import attrs
 
-from pipeflow.text.patterns import TAG, UNFINISHED_TAG
+from pipeflow.text.patterns import TAG, UNFINISHED_TAG, compiled
 from pipeflow.text.stops import STOPS, Stop
 
 MAX_PIECE_LENGTH = 500
@@ -67,7 +67,7 @@ class SentenceSplitter:
         """Return the length of the first complete piece, or 0 if there is none yet."""
         held = self._held
         self._undecided = None
-        while mark := re.compile(_BOUNDARY_MARK).search(held, self._scanned):
+        while mark := compiled(_BOUNDARY_MARK).search(held, self._scanned):
             index = mark.start()
             if _inside_tag(held, index):
                 self._scanned = index + 1

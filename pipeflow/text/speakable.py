@@ -2,9 +2,9 @@
 
 import re
 
-from pipeflow.text.patterns import ALPHANUMERIC, EMOJI_RUN, LINK_TARGET, TAG
+from pipeflow.text.patterns import ALPHANUMERIC, EMOJI_RUN, LINK_TARGET, TAG, compiled
 
-_FENCE = r"(?:```++|~~~++) ?[\w+#-]*+"
+_FENCE_OR_RULE = r"(?:```++|~~~++) ?[\w+#-]*+|[-=*_|: ]*+"
 # Quotation marks, bullets, check boxes and heading marks, which may nest.
 _LINE_MARKS = r"^(?:>++ |>++(?=[^\W\d])|[-*+•◦‣] |\[[ xX]\] |#{1,6} )+"
 _LINK = rf"(?:!?\[([^\[\]]*+))?\]{LINK_TARGET}"
@@ -18,20 +18,20 @@ def speakable(text: str) -> str:
     Tags such as `<break time="1s"/>` are kept as they are.
     """
     spoken = " ".join(" ".join(map(_speakable_line, text.splitlines())).split())
-    return spoken if re.search(ALPHANUMERIC, spoken) else ""
+    return spoken if compiled(ALPHANUMERIC).search(spoken) else ""
 
 
 def _speakable_line(line: str) -> str:
     line = " ".join(line.split())
-    if re.fullmatch(_FENCE, line) or re.fullmatch(r"[-=*_|: ]*+", line):
+    if compiled(_FENCE_OR_RULE).fullmatch(line):
         return ""
     if line.startswith("#"):
         line = re.sub(r" #++$", "", line)
-    line = re.sub(_LINE_MARKS, "", line)
+    line = compiled(_LINE_MARKS).sub("", line)
     if line.startswith("|") or line.endswith("|") or " | " in line:
         line = ", ".join(filter(None, map(str.strip, line.split("|"))))
-    line = re.sub(_LINK, r"\1", line)
-    return re.sub(_INLINE_MARK, _replace_mark, line)
+    line = compiled(_LINK).sub(r"\1", line)
+    return compiled(_INLINE_MARK).sub(_replace_mark, line)
 
 
 def _replace_mark(match: re.Match[str]) -> str:

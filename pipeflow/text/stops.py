@@ -10,11 +10,11 @@ from typing import Self
 import attrs
 
 from pipeflow.text import vocabulary
-from pipeflow.text.patterns import ALPHANUMERIC, CLOSING, EMOJI_RUN, HAN_AND_KANA, OPENING
+from pipeflow.text.patterns import ALPHANUMERIC, CLOSING, EMOJI_RUN, HAN_AND_KANA, OPENING, compiled
 
 # These have no other use, so they end a sentence even with no space after them.
-_SURE_STOPS = "。｡！？।॥؟۔።፧։။។"
-STOPS = ".．…!?‼⁇⁈⁉\u037e" + _SURE_STOPS
+_SURE_STOPS = frozenset("。｡！？।॥؟۔።፧։။។")
+STOPS = ".．…!?‼⁇⁈⁉\u037e" + "".join(sorted(_SURE_STOPS))
 
 _STOP = rf"""(?x)
     (?P<marks> (?: [{STOPS}]++ | [ ]\.(?!\w) )+ )
@@ -29,6 +29,7 @@ _STOP = rf"""(?x)
     (?P<openers> (?: [{OPENING}"'»*_`~—–-] | [^\S\n] )* )
     (?= (?P<word> [^\W\d_]*+ ) (?P<after> [\s\S]? ) )
 """
+_BEFORE_WORD = rf"[{OPENING}\"*_>—–-]"
 _LIST_NUMBER = r"[\s#>*_(-]*+(?:\d{1,2}(?:\.\d{1,2})*|[A-Za-z]|[IVX]{2,4}|[ivx]{2,4})"
 _INITIALS = r"(?:[^\W\d_]{1,2}\.)+[^\W\d_]{1,2}"
 _OPENING_TIME = r"\s*(?:At|By|Around|After|Before|Until|From) [\d:]+ ?[ap]\.m"
@@ -42,16 +43,19 @@ class Stop:
     _before: str  # the sentence so far
     _word: str  # the word that the stop is attached to, if any
     _previous: str  # the word before that
+    _next_character: str
+    _is_full_stop: bool
 
     @classmethod
     def at(cls, text: str, index: int) -> Self:
         """Read the stop at `index` in `text`, which begins where the sentence does."""
-        match = re.compile(_STOP).match(text, index)
+        match = compiled(_STOP).match(text, index)
         assert match is not None
         before = text[:index]
         *_, previous, token = "", "", *before.rsplit(None, 2)
-        word = re.split(rf"[{OPENING}\"*_>—–-]", token)[-1].lstrip("'")
-        return cls(match, before, "" if before[-1:].isspace() else word, previous)
+        word = "" if before[-1:].isspace() else compiled(_BEFORE_WORD).split(token)[-1].lstrip("'")
+        following = (match["word"] or match["after"])[:1]
+        return cls(match, before, word, previous, following, match["marks"] == ".")
 
     @property
     def end(self) -> int:
@@ -74,7 +78,7 @@ class Stop:
         if following in ",;:、，" or self._introduces():
             return False
         marks = match["marks"]
-        if any(mark in marks for mark in _SURE_STOPS):
+        if not _SURE_STOPS.isdisjoint(marks):
             # Japanese carries on after a quotation with a particle.
             return not (match["closers"] and following in "とっ")
         if not (match["space"] or match["emoji"] or following == "<"):
@@ -85,21 +89,13 @@ class Stop:
             return self._ellipsis_ends_sentence()
         return not (following.islower() and (match["closers"] or not self._before.islower()))
 
-    @property
-    def _next_character(self) -> str:
-        return (self._match["word"] or self._match["after"])[:1]
-
-    @property
-    def _is_full_stop(self) -> bool:
-        return self._match["marks"] == "."
-
     def _introduces(self) -> bool:
         """Whether what comes before the stop needs something after it."""
-        if not re.search(ALPHANUMERIC, self._before):
+        if not compiled(ALPHANUMERIC).search(self._before):
             return True
         if not self._is_full_stop:
             return False
-        if re.fullmatch(_LIST_NUMBER, self._before):
+        if compiled(_LIST_NUMBER).fullmatch(self._before):
             return True
         if self._word == "1" and self._previous.endswith(":"):
             return True
@@ -119,7 +115,7 @@ class Stop:
 
     def _full_stop_ends_sentence(self) -> bool | None:
         following = self._next_character
-        word = re.sub(r"^[\d:]+(?=[ap]\.m)", "", self._word)  # "9a.m"
+        word = compiled(r"^[\d:]+(?=[ap]\.m)").sub("", self._word)  # "9a.m"
         if self._match["openers"].endswith(("¿", "¡")):
             return True
         if _listed(word, vocabulary.TRAILING):
@@ -132,7 +128,7 @@ class Stop:
             return True
         if (
             _listed(word, vocabulary.BEFORE_NAME)
-            or re.fullmatch(_INITIALS, word)
+            or compiled(_INITIALS).fullmatch(word)
             or self._follows_letter()
             or self._follows_street()
             or self._follows_ordinal()

@@ -16,6 +16,7 @@ from pipeflow.text.patterns import (
     OPENING,
     TAG,
     UNSPACED,
+    compiled,
 )
 from pipeflow.text.stops import STOPS
 
@@ -23,13 +24,16 @@ _SILENT = f"{TAG}|{LINK_TARGET}"
 _UNSPACED_LETTER = rf"(?=[^\W\d])[{UNSPACED}]"
 # Punctuation, combining marks and markup that belong to the letter before them.
 _ATTACHED = rf"(?:{_SILENT}|_|[^\w\s{OPENING}$€£¥₹])*"
+# Taking ASCII letters in runs spares each of them the tests that follow.
 _WORD = rf"""(?x)
-    (?: \s | {TAG} )*
+    (?P<lead> (?: \s | {TAG} )* )
     (?P<word>
         [^\w\s<]*+ {_UNSPACED_LETTER} {_ATTACHED}
-        | (?: {TAG} | (?! [{OPENING}]?{_UNSPACED_LETTER} ) \S )+
+        | (?: [A-Za-z0-9]++ | {TAG} | (?! [{OPENING}]?{_UNSPACED_LETTER} ) \S )+
     )?
 """
+_CLINGS = rf"[{CLOSING}{STOPS},;:%،؛](?<!\.(?=\w))"
+_UNSPACED_SCRIPT = f"[{UNSPACED}\u3001-\u303f\uff01-\uff65]"  # with their punctuation
 
 # Seconds, at an unhurried pace.
 _PER_WORD = 0.08
@@ -50,11 +54,11 @@ def split_words(text: str) -> list[str]:
     and joins the word next to it.
     """
     words: list[str] = []
-    for match in re.finditer(_WORD, text):
-        if match["word"] or (match[0] and not words):
-            words.append(match[0])
+    for lead, word in compiled(_WORD).findall(text):
+        if word or (lead and not words):
+            words.append(lead + word)
         elif words:
-            words[-1] += match[0]
+            words[-1] += lead
     return words
 
 
@@ -69,7 +73,7 @@ def estimate_word_ends(words: Sequence[str], duration: float | None) -> list[flo
     ends = []
     elapsed = pause = 0.0
     for word in words:
-        said = re.sub(_SILENT, "", word)
+        said = compiled(_SILENT).sub("", word)
         if seconds := _seconds_to_say(said):
             elapsed += pause + seconds
             pause = 0.0
@@ -81,14 +85,14 @@ def estimate_word_ends(words: Sequence[str], duration: float | None) -> list[flo
 
 
 def _seconds_to_say(word: str) -> float:
-    seconds = sum(each * len(re.findall(pattern, word)) for pattern, each in _PER_CHARACTER)
-    is_whole_word = seconds and not re.search(_UNSPACED_LETTER, word)
+    seconds = sum(each * len(compiled(pattern).findall(word)) for pattern, each in _PER_CHARACTER)
+    is_whole_word = seconds and not compiled(_UNSPACED_LETTER).search(word)
     return seconds + _PER_WORD if is_whole_word else seconds
 
 
 def _pause_after(word: str) -> float:
-    ending = re.split(ALPHANUMERIC, word)[-1]
-    return next((seconds for pattern, seconds in _PAUSES if re.search(pattern, ending)), 0.0)
+    ending = compiled(ALPHANUMERIC).split(word)[-1]
+    return next((pause for pattern, pause in _PAUSES if compiled(pattern).search(ending)), 0.0)
 
 
 def join_phrases(parts: Iterable[str]) -> str:
@@ -102,11 +106,10 @@ def join_phrases(parts: Iterable[str]) -> str:
 
 
 def _needs_space(left: str, right: str) -> bool:
-    if re.match(rf"[{CLOSING}{STOPS},;:%،؛](?<!\.(?=\w))", right):
+    if compiled(_CLINGS).match(right):
         return False
     seam = left[-1] + right[0]
-    unspaced = f"[{UNSPACED}\u3001-\u303f\uff01-\uff65]"  # with their punctuation
-    return not re.search(unspaced, seam) or bool(re.search(f"[{HANGUL}]", seam))
+    return not compiled(_UNSPACED_SCRIPT).search(seam) or bool(re.search(f"[{HANGUL}]", seam))
 
 
 _SYLLABLE = rf"(?=\w)[{UNSPACED}{HANGUL}]"
@@ -161,7 +164,7 @@ class WordAligner:
     def advance(self, spoken: str) -> str:
         """Return the next slice of the text that this token covers, which may be empty."""
         start = self._covered
-        for token in filter(None, map(_fold, re.sub(_SILENT, " ", spoken).split())):
+        for token in filter(None, map(_fold, compiled(_SILENT).sub(" ", spoken).split())):
             if end := self._locate(token):
                 self._cover(end)
             else:
@@ -174,7 +177,7 @@ class WordAligner:
         if cursor == len(self._letters):
             self._covered = len(self._text)
         elif self._ends[cursor - 1] > self._covered:
-            attached = re.compile(_ATTACHED).match(self._text, self._ends[cursor - 1])
+            attached = compiled(_ATTACHED).match(self._text, self._ends[cursor - 1])
             assert attached is not None
             self._covered = min(attached.end(), self._ends[cursor] - 1)
 
