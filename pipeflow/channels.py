@@ -5,9 +5,9 @@ and `reset` discards; all three reach through a whole composition. Unlike trio's
 combinator checkpoints only if the channel that it sends to does.
 """
 
-import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
+from types import CoroutineType
 from typing import Any, Generic, Protocol, TypeVar
 
 import trio
@@ -51,6 +51,7 @@ class Combinator(SendChannel[T]):
             if not isinstance(target, SendChannel):
                 raise TypeError(f"expected a trio SendChannel, got {type(target).__name__}")
         self._targets = targets
+        self._inner = [target for target in targets if isinstance(target, Combinator)]
         self._closed = False
 
     async def accept(self, item: T) -> None:
@@ -69,15 +70,13 @@ class Combinator(SendChannel[T]):
 
     async def flush(self) -> None:
         await self.release()
-        for target in self._targets:
-            if isinstance(target, Combinator):
-                await target.flush()
+        for target in self._inner:
+            await target.flush()
 
     def reset(self, keep: Keep = _nothing) -> None:
         self.discard(keep)
-        for target in self._targets:
-            if isinstance(target, Combinator):
-                target.reset(keep)
+        for target in self._inner:
+            target.reset(keep)
 
     async def aclose(self) -> None:
         if self._closed:
@@ -122,7 +121,7 @@ class Map(Combinator[T], Generic[T, U]):
 
     async def accept(self, item: T) -> None:
         result: Any = self._function(item)
-        await self._into.send(await result if inspect.iscoroutine(result) else result)
+        await self._into.send(await result if isinstance(result, CoroutineType) else result)
 
 
 class Filter(Combinator[T]):

@@ -84,7 +84,8 @@ class LLMAssistantAggregator(LLMContextAggregator):
             frame = copy(frame)
             frame.applied = True
         await super().process_frame(frame, direction)
-        await self._announce()
+        if self._stored:
+            await self._announce()
         while self._events:
             await self.emit_event("on_assistant_message", *self._events.pop(0))
 
@@ -102,10 +103,13 @@ class LLMAssistantAggregator(LLMContextAggregator):
             self._closed_a_reply.set()
             self._closed_a_reply = trio.Event()
 
+    @property
+    def has_all_heard_words(self) -> bool:
+        """Whether all that the caller has heard is in the context."""
+        return self._hearing.is_up_to_date and not self._turn.items
+
     async def wait_for_heard_words(self) -> None:
-        """Wait until all that the caller has heard is in the context."""
-        hearing = self._hearing
-        await self._wait(lambda: hearing.is_up_to_date and not self._turn.items, hearing.path)
+        await self._wait(lambda: self.has_all_heard_words, self._hearing.path)
 
     async def wait_for_response(self, carriers: list[FrameProcessor]) -> None:
         """Wait until the latest response has been heard and stored."""

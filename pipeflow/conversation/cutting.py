@@ -54,8 +54,8 @@ class ContextCutter(FrameProcessor):
         messages, before = self._context.messages, self._unread
         reply = next((each for each in reversed(messages) if each["role"] == "assistant"), None)
         self._unread = {}
-        for message in messages:
-            call_id = message.get("tool_call_id", "")
+        for message in [each for each in messages if "tool_call_id" in each]:
+            call_id = message["tool_call_id"]
             if is_running(message):
                 self._unread[call_id] = None
             elif call_id in before and (before[call_id] or reply) is reply:

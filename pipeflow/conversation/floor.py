@@ -31,14 +31,12 @@ class Draft:
     _asked: object = None
 
     def note_request(self, context: LLMContext) -> None:
-        self._asked = self._asked or _snapshot(context)
+        if self._asked is None:
+            messages = list(map(dict.copy, context.messages))
+            self._asked = messages, list(context.tools), dict(context.settings)
 
     def still_fits(self, context: LLMContext) -> bool:
-        return self._asked is None or self._asked == _snapshot(context)
-
-
-def _snapshot(context: LLMContext) -> object:
-    return [dict(each) for each in context.messages], list(context.tools), dict(context.settings)
+        return self._asked in (None, (context.messages, context.tools, context.settings))
 
 
 class Floor:

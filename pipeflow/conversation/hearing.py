@@ -112,13 +112,15 @@ class Hearing:
             return []
         if self._output and frame.interruptible:
             return []  # it got here without being played
-        if isinstance(frame, TextFrame | ReplyEndFrame | LLMFullResponseStartFrame):
+        if isinstance(frame, (TextFrame, ReplyEndFrame, LLMFullResponseStartFrame)):
             self._in_response |= isinstance(frame, LLMFullResponseStartFrame)
             return self._arrived(frame)
         return [] if self._output else self._as_an_output_would(frame)
 
     def _arrived(self, frame: Frame) -> list[Frame]:
-        if any(each is frame for each in self._on_its_way):
+        if self._is_rewritten and isinstance(frame, TextFrame):
+            return [frame]  # its copy is of no use, and goes when the reply's end arrives
+        if self._on_its_way and any(each is frame for each in self._on_its_way):
             while self._on_its_way.popleft() is not frame:
                 pass
         elif isinstance(frame, TextFrame):

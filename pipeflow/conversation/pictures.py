@@ -6,6 +6,8 @@ from pipeflow.conversation.context import LLMContext
 from pipeflow.frames.messages import Message, image_message, image_type
 
 FORGOTTEN = "(An earlier picture, which is no longer shown.)"
+# A stage may put a picture into one of the last messages in place, so this many are read again.
+RECENT = 4
 
 
 class Pictures:
@@ -15,6 +17,8 @@ class Pictures:
         self._context, self._keep = context, keep
         # With each: whether it came during a turn.
         self.waiting: deque[tuple[bytes, bool]] = deque(maxlen=keep)
+        # The messages as they were when last found to have no picture too many.
+        self._checked: list[Message] = []
 
     def add(self, image: bytes, *, in_turn: bool) -> None:
         if image_type(image):
@@ -29,12 +33,20 @@ class Pictures:
         return stored
 
     def forget_old(self, *, spare_unanswered: bool = True) -> None:
-        forget_old_pictures(self._context.messages, self._keep, spare_unanswered=spare_unanswered)
+        messages, known = self._context.messages, len(self._checked)
+        self._checked += messages[known:]
+        recent = messages[max(known - RECENT, 0) :]
+        if self._checked != messages or any(isinstance(m.get("content"), list) for m in recent):
+            any_spared = _forget_old(messages, self._keep, is_spared=spare_unanswered)
+            self._checked = [] if any_spared else list(messages)
 
 
-def forget_old_pictures(messages: list[Message], keep: int, *, spare_unanswered: bool) -> None:
-    """Put a note in place of all but the last `keep`. Pictures in instructions stay."""
-    is_spared = spare_unanswered
+def _forget_old(messages: list[Message], keep: int, *, is_spared: bool) -> bool:
+    """Put a note in place of all but the last `keep`. Pictures in instructions stay.
+
+    With `is_spared`, so do those since the last reply. Returns whether that left any too many.
+    """
+    any_spared = False
     for message in reversed(messages):
         role, content = message["role"], message.get("content")
         is_spared &= role != "assistant"
@@ -44,6 +56,8 @@ def forget_old_pictures(messages: list[Message], keep: int, *, spare_unanswered:
         for index in reversed(range(len(parts))):
             if parts[index]["type"] == "image_url":
                 keep -= 1
+                any_spared |= keep < 0 and is_spared
                 if keep < 0 and not is_spared:
                     parts[index] = {"type": "text", "text": FORGOTTEN}
                     message["content"] = parts
+    return any_spared

@@ -64,7 +64,7 @@ class TurnTaking:
         self._steps: list[Step] = []
         self._undecided: list[TextFrame] = []
         self._typed: list[TextFrame] = []  # waiting for the words that were spoken before them
-        self._kept: list[str] = []
+        self._kept = ""
         self._keys, self._keys_due = "", -math.inf
         self._drafts = 0
         self._is_judged = self._is_unfinished = self._sounded_since_typing = False
@@ -130,7 +130,7 @@ class TurnTaking:
         return self._taken()
 
     def judged(self, text: str, is_finished: bool) -> None:
-        if self._is_judged and text == join_phrases(self._kept):
+        if self._is_judged and text == self._kept:
             self._is_unfinished = not is_finished
             self._wait_for(is_finished)
 
@@ -143,7 +143,7 @@ class TurnTaking:
                 if not words:
                     continue
             if act is A.KEEP:
-                self._kept += [each.text for each in words]
+                self._kept = join_phrases([self._kept, *(each.text for each in words)])
                 self._forget_verdict()
             self._steps.append(Step(act, words))
 
@@ -303,7 +303,7 @@ class TurnTaking:
             return
         if not self._is_judged:
             self._is_judged = True
-            verdict = self._judge(join_phrases(self._kept))
+            verdict = self._judge(self._kept)
             self._is_unfinished = verdict is False
             self._wait_for(bool(verdict))
         is_early = self._silent_at > now + LEAST_HEAD_START and not self._is_unfinished
@@ -320,5 +320,5 @@ class TurnTaking:
             self._false_alarms = (self._floor.replies_ended, min(count + 1, MOST_FALSE_ALARMS))
         self._fire(E.SILENCE)
         self.clock.close(now, had_words=bool(self._kept))
-        self._undecided, self._kept, self._drafts, self._hold_ends = [], [], 0, math.inf
+        self._undecided, self._kept, self._drafts, self._hold_ends = [], "", 0, math.inf
         self._forget_verdict()

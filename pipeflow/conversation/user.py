@@ -1,5 +1,6 @@
 """Carries out turn taking: one message and one request for each of the caller's turns."""
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -48,6 +49,9 @@ __all__ = ["LLMUserAggregator", "LLMUserAggregatorParams"]
 
 # The longest that a turn waits for the interrupted reply before it to be stored.
 SETTLE_LIMIT = 10.0
+
+_BOTS_TEXT = (LLMTextFrame, TTSTextFrame)
+_FROM_CALLER = (TextFrame, InputDTMFFrame, *SIGNALS)
 
 
 class LLMUserAggregator(LLMContextAggregator):
@@ -117,14 +121,14 @@ class LLMUserAggregator(LLMContextAggregator):
         elif isinstance(frame, HangUpFrame):
             await self._act(self._turns.hang_up())
             await super().process_frame(frame, direction)
-        elif isinstance(frame, EndFrame | CancelFrame):
+        elif isinstance(frame, (EndFrame, CancelFrame)):
             await self._store_unfinished_turn(frame)
-        elif direction is FrameDirection.UPSTREAM or isinstance(frame, LLMTextFrame | TTSTextFrame):
+        elif direction is FrameDirection.UPSTREAM or isinstance(frame, _BOTS_TEXT):
             await super().process_frame(frame, direction)
         elif isinstance(frame, TextFrame) and not frame.text.strip():
             if self._turn.items:
                 self._accumulate_text(frame.text)
-        elif isinstance(frame, (TextFrame, InputDTMFFrame, *SIGNALS)):
+        elif isinstance(frame, _FROM_CALLER):
             await self._take_from_caller(frame)
         elif isinstance(frame, TTSSpeakFrame) and frame.uninterruptible and self.pipeline:
             await self._pass_notice(frame)
@@ -153,7 +157,7 @@ class LLMUserAggregator(LLMContextAggregator):
             await self.push_frame(frame)
         if self.pipeline is None and is_stop:  # no timer fires outside a pipeline
             await self._act(turns.finish(0))
-        elif turns.due == -float("inf"):
+        elif turns.due == -math.inf:
             await self._advance()
 
     async def _pass_notice(self, frame: TTSSpeakFrame) -> None:
@@ -174,7 +178,7 @@ class LLMUserAggregator(LLMContextAggregator):
 
     async def _act(self, steps: list[Step], cause: Frame | None = None) -> None:
         """Steps are done in order, though a signal's handler may run while another one waits."""
-        if (due := self._turns.due) is None:
+        if (due := self._turns.due) is None or due == -math.inf:  # typing needs no timer
             self._timer.cancel()
         else:
             self._timer.set(max(due - self._now(), 0))
@@ -266,9 +270,12 @@ class LLMUserAggregator(LLMContextAggregator):
             await self.emit_event("on_user_message", text)
 
     async def _let_reply_settle(self) -> None:
-        if self._assistant and not (self._drafts.current or self._turns.state is State.UNSURE):
+        assistant = self._assistant
+        if not assistant or assistant.has_all_heard_words:
+            return
+        if not (self._drafts.current or self._turns.state is State.UNSURE):
             with trio.move_on_after(SETTLE_LIMIT):
-                await self._assistant.wait_for_heard_words()
+                await assistant.wait_for_heard_words()
 
     async def _store_unfinished_turn(self, ending: Frame) -> None:
         await self._drafts.discard(interrupts=isinstance(ending, EndFrame))

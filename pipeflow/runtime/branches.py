@@ -22,8 +22,8 @@ class Split(Link):
         # A frame that must not leave before the slowest branch is done, and how it then leaves.
         self.held_back: Frame | None = None
         self.leave_later: Callable[[], AsyncCallback | None] | None = None
-        # How often each frame has left each branch. A branch may swallow a frame, so an entry
-        # lasts as long as the frame does.
+        # How often each frame has left each branch and, last, been let out. A branch may swallow
+        # a frame, so an entry lasts as long as the frame does.
         self._exits: dict[int, tuple[weakref.ref[Frame], list[int]]] = {}
 
     def receive(
@@ -33,7 +33,7 @@ class Split(Link):
         key = id(frame)
         if key not in self._exits or not any(stage.load for stage in self._stages):
             forget = partial(_forget, self._exits, key)
-            self._exits[key] = (weakref.ref(frame, forget), [0] * len(self.entrances))
+            self._exits[key] = (weakref.ref(frame, forget), [0] * (len(self.entrances) + 1))
         waits = [entrance.receive(frame, direction, delivery) for entrance in self.entrances]
         return partial(_wait_for_each, waits) if any(waits) else None
 
@@ -41,8 +41,9 @@ class Split(Link):
         if (entry := self._exits.get(id(frame))) is None:
             return True  # made inside the branch
         counts = entry[1]
-        is_first = counts[branch] == max(counts)
+        is_first = counts[branch] == counts[-1]
         counts[branch] += 1
+        counts[-1] += is_first
         return is_first
 
 

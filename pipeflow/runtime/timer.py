@@ -44,11 +44,13 @@ class Timer:
 
     def set(self, delay: float) -> None:
         """Fire `delay` seconds from now, in place of any earlier setting."""
-        self.cancel()
         stage = self._processor._runtime_stage
         if stage is None or (self._interruptible and stage.run.hung_up):
-            return
+            return self.cancel()
         self._due = trio.current_time() + delay
+        self._settings += 1
+        if self._nap:
+            self._nap.deadline = self._due  # which spares the sleeper a waking
         if self._sleeper is None or self._sleeper.dropped:
             sleeper = self._sleeper = Work(stage.run)
             sleeper.on_reply = self._interruptible
@@ -65,12 +67,12 @@ class Timer:
     async def _sleep(self, stage: Stage, sleeper: Work) -> None:
         try:
             while self._due is not None and not sleeper.dropped:
-                setting = self._settings
                 with trio.CancelScope(deadline=self._due) as self._nap:
                     await trio.sleep_forever()
-                if setting == self._settings and not sleeper.dropped:
-                    self._due = None
-                    call = Call(partial(self._fire, setting), self._interruptible)
+                is_due = self._due is not None and self._due <= trio.current_time()
+                if is_due and not sleeper.dropped:
+                    self._due = self._nap = None
+                    call = Call(partial(self._fire, self._settings), self._interruptible)
                     stage.receive(call, DOWNSTREAM, Delivery.ORDERED)
         finally:
             stage.expectant -= self._awaits_input

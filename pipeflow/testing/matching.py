@@ -1,6 +1,7 @@
 """Asserts on a sequence of frames, and explains a mismatch."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from types import EllipsisType
 
 from attrs import frozen
@@ -76,6 +77,20 @@ def _all_match(frames: list[Timed], expected: Sequence[Expected]) -> bool:
 
 
 def _diff(frames: list[Timed], expected: Sequence[Expected]) -> Iterator[str]:
+    """The search takes quadratic time, so it is given only what lies between the matching ends."""
+    start = _count_matching(frames, expected)
+    tail = _count_matching(frames[start:][::-1], expected[start:][::-1])
+    end = len(frames) - tail
+    yield from (_line(" ", *each) for each in frames[:start])
+    yield from _fewest_edits(frames[start:end], expected[start : len(expected) - tail])
+    yield from (_line(" ", *each) for each in frames[end:])
+
+
+def _count_matching(frames: list[Timed], expected: Sequence[Expected]) -> int:
+    return sum(takewhile(bool, map(_matches, frames, expected)))
+
+
+def _fewest_edits(frames: list[Timed], expected: Sequence[Expected]) -> Iterator[str]:
     # edits[g][w]: the fewest lines to flag between frames[g:] and expected[w:].
     edits = [[0] * (len(expected) + 1) for _ in range(len(frames) + 1)]
 

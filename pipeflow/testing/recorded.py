@@ -49,12 +49,12 @@ class Tape:
         self.on_missing: Callable[[str], None] = lambda _: None
 
     def take(self, operation: str, fits: Callable[[Attempt], bool]) -> Attempt | None:
-        fitting = [each for each in self.attempts if each.operation == operation and fits(each)]
-        now = self.now()
-        due = (
-            each for each in fitting if now <= each.ended + (SLACK if each.was_cut else LONG_AGO)
-        )
-        if attempt := next(due, fitting[-1] if fitting else None):
+        """The first that fits and was not over long ago, or else the last that fits."""
+        now, attempt = self.now(), None
+        for attempt in (a for a in self.attempts if a.operation == operation and fits(a)):
+            if now <= attempt.ended + (SLACK if attempt.was_cut else LONG_AGO):
+                break
+        if attempt:
             self.attempts.remove(attempt)
         return attempt
 
@@ -274,8 +274,8 @@ class RecordedTTS(TTSService):
 
     def _cached(self, spoken: str) -> list[Sound]:
         def fits(attempt: Attempt) -> bool:
-            is_near = abs(attempt.began - self.tape.now()) < 10 * SLACK
-            return attempt.was_cached and attempt.asked == spoken and is_near
+            is_same = attempt.was_cached and attempt.asked == spoken
+            return is_same and abs(attempt.began - self.tape.now()) < 10 * SLACK
 
         attempt, voice = next(filter(fits, self.tape.attempts), None), _Silence()
         return [voice.sound_of(each) for each in attempt.results] if attempt else []

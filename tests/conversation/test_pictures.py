@@ -4,6 +4,7 @@ import pytest
 from stages import Speaker
 
 from pipeflow import (
+    FrameDirection,
     InputImageRawFrame,
     InputTextRawFrame,
     LLMContext,
@@ -98,3 +99,22 @@ async def test_raw_pixels_go_by_for_another_stage_to_use():
 def test_keeping_no_pictures_is_refused():
     with pytest.raises(ValueError, match="recent_pictures"):
         LLMUserAggregatorParams(recent_pictures=0)
+
+
+def attach_to_last(messages, parts):
+    messages[-1]["content"] = parts
+
+
+def insert_first(messages, parts):
+    messages.insert(0, {"role": "user", "content": parts})
+
+
+@pytest.mark.parametrize("change", [attach_to_last, insert_first])
+async def test_pictures_put_among_messages_that_were_already_sent_count_too(change):
+    messages = [{"role": "user", "content": "Hi"} for _ in range(20)]
+    user = LLMUserAggregator(LLMContext(messages), LLMUserAggregatorParams(recent_pictures=1))
+    await user.process_frame(LLMRunFrame(), FrameDirection.DOWNSTREAM)
+    change(messages, [image_message(picture(name).image)["content"][0] for name in "ab"])
+    messages.append({"role": "assistant", "content": "I see."})
+    await user.process_frame(LLMRunFrame(), FrameDirection.DOWNSTREAM)
+    assert outline(messages).count(FORGOTTEN) == 1
