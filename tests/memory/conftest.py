@@ -1,14 +1,10 @@
 import itertools
-import os
-import shutil
-import subprocess
-import tempfile
 import threading
-from pathlib import Path
 
 import psycopg
 import pytest
 from memory.calls import open_store
+from memory.local_postgres import MISSING, PG_CTL, local_postgres
 from memory.standin import KEY, GeniffyStandIn
 
 databases = itertools.count()
@@ -24,23 +20,10 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    """A server of our own, reached only through a socket in a temporary folder."""
-    found = sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"))
-    if not found:
-        pytest.skip("PostgreSQL's server is not installed: apt install postgresql")
-    user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-
-        def pg_ctl(*arguments):
-            command = [found[-1], "--silent", "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, user=user, cwd=folder, check=True)
-
-        pg_ctl("init", "-o", "-U postgres -A trust -E UTF8 --no-locale --no-sync")
-        pg_ctl("start", "-l", "log", "-o", f"-k {folder} -c listen_addresses='' -c fsync=off")
-        yield f"host={folder} user=postgres"
-        pg_ctl("stop", "-m", "immediate")
+    if not PG_CTL:
+        pytest.skip(MISSING)
+    with local_postgres() as conninfo:
+        yield conninfo
 
 
 @pytest.fixture

@@ -84,3 +84,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+if __name__ == "__main__":
+    server = GeniffyStandIn()
+    print(server.server_port, flush=True)
+    server.serve_forever()
