@@ -20,15 +20,15 @@ class Inbox:
     The next item is the first of `overtaken` if there is one, and otherwise `receive()`.
     """
 
-    __slots__ = ("overtaken", "put", "receive")
+    __slots__ = ("_receiver", "overtaken", "put", "receive")
 
     def __init__(self) -> None:
         # The stage enforces LIMIT; the margin is for the runtime's own frames.
         sender: trio.MemorySendChannel[Item]
-        receiver: trio.MemoryReceiveChannel[Item]
-        sender, receiver = trio.open_memory_channel(2 * LIMIT)
+        self._receiver: trio.MemoryReceiveChannel[Item]
+        sender, self._receiver = trio.open_memory_channel(2 * LIMIT)
         self.put = sender.send_nowait
-        self.receive = receiver.receive_nowait
+        self.receive = self._receiver.receive_nowait
         self.overtaken: deque[Item] = deque()
 
     def receive_system(self) -> Item:
@@ -37,9 +37,10 @@ class Inbox:
             self.overtaken.append(item)
         return item
 
-    def interrupt(self, interruption: Item, queued: int) -> list[Item]:
+    def interrupt(self, interruption: Item) -> list[Item]:
         """Put `interruption` at the head, and take out and return the reply."""
-        items = [*self.overtaken, *(self.receive() for _ in range(queued - len(self.overtaken)))]
+        queued = self._receiver.statistics().current_buffer_used
+        items = [*self.overtaken, *(self.receive() for _ in range(queued))]
         self.overtaken.clear()
         ahead: list[Item] = []
         survivors: list[Item] = []

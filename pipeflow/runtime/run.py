@@ -23,6 +23,7 @@ from pipeflow.runtime.delay import DelayMeter
 from pipeflow.runtime.drain import Drain
 from pipeflow.runtime.errors import PipelineError, logger
 from pipeflow.runtime.events import EventEmitter
+from pipeflow.runtime.lifetime import live
 from pipeflow.runtime.link import DOWNSTREAM, End, Link
 from pipeflow.runtime.observer import BaseObserver, Observers
 from pipeflow.runtime.stage import Stage
@@ -46,6 +47,7 @@ class Run:
     def __init__(self, owner: EventEmitter) -> None:
         self.head, self.tail = End(self), End(self)
         self.stages: list[Stage] = []
+        self.last_to_want: dict[type[Frame], int] = {}
         self.observers: Observers | None = None
         self.started = self.stopping = self.hung_up = False
         self.set_up, self.finished = trio.Event(), trio.Event()
@@ -71,7 +73,7 @@ class Run:
         observers: list[BaseObserver],
         start_frame: StartFrame,
     ) -> None:
-        self.start_frame = self._carried(start_frame)
+        self.start_frame, start_frame.carrier = start_frame, self._token
         self.stages = [Stage(processor, self, index) for index, processor in enumerate(processors)]
         if start_frame.params.enable_metrics:
             observers = [*observers, DelayMeter()]
@@ -80,7 +82,7 @@ class Run:
         self._unfinished = len(self.stages)
         for stage in self.stages:
             stage.processor._runtime_stage = stage
-            self.nursery.start_soon(stage.serve, name=stage.processor.name)
+            self.nursery.start_soon(live, stage, name=stage.processor.name)
 
     def note_set_up(self, stage: Stage) -> None:
         self.setting_up.remove(stage)
@@ -97,6 +99,12 @@ class Run:
     def work_inside(self) -> Work | None:
         work = current_work.get()
         return work if work and work.run is self else None
+
+    def processor_at_work(self) -> "FrameProcessor | None":
+        """The one whose handler, task or tool is asking."""
+        work = self.work_inside()
+        owners = (stage for stage in self.stages if work is stage.main or work in stage.others)
+        return next((stage.processor for stage in owners), None)
 
     def control(
         self, frame: Frame, direction: FrameDirection, source: Link

@@ -1,19 +1,27 @@
-"""Runs one processor in its own task, and keeps count of what it has to do.
+"""Hands one processor its frames, and keeps count of what it has to do.
 
-Every frame of every call passes through `receive` and `_handle_frames`. They wait only when they
+Every frame of every call passes through `receive` and `handle_frames`. They wait only when they
 must, and keep to plain attribute tests, since each extra call is paid at every hop.
 """
 
 from typing import TYPE_CHECKING
 
 import trio
-from trio.lowlevel import Abort, ParkingLot, Task, checkpoint, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, Task, checkpoint, reschedule, wait_task_rescheduled
 
-from pipeflow.frames import CancelFrame, Delivery, Frame, FrameDirection, InterruptionFrame
-from pipeflow.runtime.errors import PipelineError, logger, unless_cancelled
+from pipeflow.frames import Delivery, Frame, FrameDirection, InterruptionFrame
+from pipeflow.runtime.errors import PipelineError, unless_cancelled
 from pipeflow.runtime.inbox import CAPACITY, LIMIT, Inbox
-from pipeflow.runtime.link import DOWNSTREAM, Link
-from pipeflow.runtime.work import AsyncCallback, Call, Work, current_work, give_way, unwinding
+from pipeflow.runtime.link import DOWNSTREAM, FRAMES_PER_TURN, Link
+from pipeflow.runtime.work import (
+    WOKEN,
+    AsyncCallback,
+    Call,
+    Work,
+    current_work,
+    give_way,
+    unwinding,
+)
 
 if TYPE_CHECKING:
     from pipeflow.runtime.processor import FrameProcessor
@@ -27,9 +35,9 @@ GRACE_TURNS = 4
 
 class Stage(Link):
     __slots__ = (
-        *("_ambient", "_begun", "_inbox", "_main", "_ordered_in_hand", "_others", "_parked"),
-        *("_queued", "_room", "_second", "_selective", "_system", "_waiting_on", "_wanted"),
-        *("dropped", "ending", "expectant", "holds", "load", "position"),
+        *("_ambient", "_inbox", "_ordered_in_hand", "_parked", "_producers", "_put", "_second"),
+        *("_selective", "_system", "_waiting_on", "_wanted"),
+        *("begun", "dropped", "ending", "expectant", "holds", "load", "main", "others", "position"),
     )
 
     processor: "FrameProcessor"
@@ -45,17 +53,17 @@ class Stage(Link):
         self._selective = processor.handles != (Frame,) or bool(processor.ignores)
         self._wanted: dict[type[Frame], bool] = {}
         self._inbox = Inbox()
-        self._inbox.put((run.start_frame, DOWNSTREAM, SYSTEM))
-        self._begun = False
-        self._queued = 1
+        self._put = self._inbox.put
+        self._put((run.start_frame, DOWNSTREAM, SYSTEM))
+        self.begun = False
         # Frames queued or in hand; how many of those are not ordered; how many are input audio.
         self.load, self._system, self._ambient = 1, 1, 0
         # Background work that counts as busy, and how much of that only waits for more input.
         self.holds = self.expectant = 0
-        self._main = Work(run)
-        self._others: dict[Work, None] = {}
+        self.main = Work(run)
+        self.others: dict[Work, None] = {}
         self._parked: Task | None = None
-        self._room: ParkingLot | None = None
+        self._producers: list[Task] = []
         # While the handler of an ordered item waits, a second task handles system frames.
         self._ordered_in_hand: object = None
         self._waiting_on: object = False
@@ -74,20 +82,23 @@ class Stage(Link):
 
     @property
     def activity(self) -> str:
-        if not self._begun:
+        if not self.begun:
             return "in setup()"
-        return _describe(self._main.frame or (self._second.frame if self._second else None))
+        return _describe(self.main.frame or (self._second.frame if self._second else None))
 
     def receive(
         self, frame: Frame, direction: FrameDirection, delivery: Delivery
     ) -> AsyncCallback | None:
-        if self._selective and self._can_be_skipped_by(frame, delivery):
-            neighbour = self.downstream if direction is DOWNSTREAM else self.upstream
-            return neighbour.receive(frame, direction, delivery)
+        if self._selective:
+            if delivery is AMBIENT and direction is DOWNSTREAM and self._is_past_use(frame):
+                return self.run.tail.receive(frame, direction, delivery)
+            if self._can_be_skipped_by(frame, delivery):
+                neighbour = self.downstream if direction is DOWNSTREAM else self.upstream
+                return neighbour.receive(frame, direction, delivery)
         if self.run.stopping:
             return give_way
-        self._inbox.put((frame, direction, delivery))
-        self._queued += 1
+        put = self._put
+        put((frame, direction, delivery))
         self.load += 1
         if delivery is not ORDERED:
             self._system += 1
@@ -96,13 +107,21 @@ class Stage(Link):
             if self._ordered_in_hand:
                 self._start_second_task()
         if self._parked:
-            reschedule(self._parked)
+            reschedule(self._parked, WOKEN)
             self._parked = None
         if self.load < CAPACITY:
             return None
         if self.load > LIMIT:
             self.fail(f"fell {LIMIT:,} frames behind {self.activity}")
         return self._wait_for_room if delivery is ORDERED and direction is DOWNSTREAM else give_way
+
+    def _is_past_use(self, frame: Frame) -> bool:
+        """Input audio goes no further than the last stage that wants it."""
+        run, kind = self.run, type(frame)
+        if (last := run.last_to_want.get(kind)) is None:
+            wanting = (stage.position for stage in run.stages if stage._wants(frame))
+            last = run.last_to_want[kind] = max(wanting, default=-1)
+        return self.position > last and not run.tail.listeners
 
     def _can_be_skipped_by(self, frame: Frame, delivery: Delivery) -> bool:
         """Only if the frame would overtake nothing that it couldn't overtake in the queue."""
@@ -123,37 +142,41 @@ class Stage(Link):
         run = self.run
         if self.load - self._system < CAPACITY or run.stopping or not run.started or unwinding():
             return await give_way()
-        if self._room is None:
-            self._room = ParkingLot()
-        await self._room.park()
+        task = trio.lowlevel.current_task()
+
+        def abort(_: object) -> Abort:
+            self._producers.remove(task)
+            return Abort.SUCCEEDED
+
+        self._producers.append(task)
+        await wait_task_rescheduled(abort)
 
     def _release_producers(self) -> None:
-        if self._room is not None:
-            self._room.unpark_all()
-            self._room = None
+        for task in self._producers:
+            reschedule(task, WOKEN)
+        self._producers.clear()
 
     def interrupt(self, frame: InterruptionFrame, interrupter: Work | None) -> None:
-        items = self._inbox.interrupt((frame, DOWNSTREAM, SYSTEM), self._queued)
+        items = self._inbox.interrupt((frame, DOWNSTREAM, SYSTEM))
         dropped = [delivery for _, _, delivery in items]
         self.dropped.update(type(item[0]) for item in items)
-        self._queued += 1 - len(dropped)
         self.load += 1 - len(dropped)
         self._system += 1 - len(dropped) + dropped.count(ORDERED)
         self._ambient -= dropped.count(AMBIENT)
         self.unseen_interruptions += 1
-        for work in (self._main, *self._others):
-            if work.on_reply and work is not interrupter:
+        for work in (self.main, *self.others):
+            if work.is_interruptible and work is not interrupter:
                 work.dropped = True
                 self.dropped.add(type(work.frame))
                 work.scope.cancel()
-        if self._ordered_in_hand and not self._main.dropped:
+        if self._ordered_in_hand and not self.main.dropped:
             self._start_second_task()
         self.wake()
 
     def stop(self) -> None:
-        if self._main.frame is not None or self in self.run.setting_up:
-            self._main.scope.cancel()
-        for work in self._others:
+        if self.main.frame is not None or self in self.run.setting_up:
+            self.main.scope.cancel()
+        for work in self.others:
             work.scope.cancel()
         self._release_producers()
         self.wake()
@@ -172,63 +195,40 @@ class Stage(Link):
 
     def wake(self) -> None:
         if self._parked:
-            reschedule(self._parked)
+            reschedule(self._parked, WOKEN)
             self._parked = None
 
     def _abort_parking(self, _: object) -> Abort:
         self._parked = None
         return Abort.SUCCEEDED
 
-    async def _park(self) -> None:
+    async def park(self) -> None:
         self._parked = trio.lowlevel.current_task()
         await wait_task_rescheduled(self._abort_parking)
 
-    async def serve(self) -> None:
-        """The processor's own task, from `setup` to `cleanup`."""
-        run, work = self.run, self._main
-        current_work.set(work)
-        try:
-            with work.scope:
-                if self in run.setting_up:
-                    await self._attempt("in setup()", self.processor.setup)
-                    run.note_set_up(self)
-                while not (run.started or run.stopping):
-                    await self._park()
-                self._begun = not run.stopping
-                await self._handle_frames(work)
-            while not run.stopping:  # an interruption used up the scope
-                work.dropped, work.scope = False, trio.CancelScope()
-                with work.scope:
-                    await self._handle_frames(work)
-        finally:
-            if not run.stopping:
-                run.stop(CancelFrame())
-            await self._shut_down()
-
-    async def _handle_frames(self, work: Work) -> None:
+    async def handle_frames(self, work: Work) -> None:
         run, processor, inbox = self.run, self.processor, self._inbox
         overtaken, receive = inbox.overtaken, inbox.receive
-        is_main, task, abort = work is self._main, trio.lowlevel.current_task(), self._abort_parking
+        is_main, task, abort = work is self.main, trio.lowlevel.current_task(), self._abort_parking
         streak = 0
         while not (work.dropped or run.stopping):
             if not is_main:
                 if not await self._system_frame_may_overtake():
                     return
                 item = inbox.receive_system()
-            elif not self._queued or (self._second and self._second.frame is not None):
+            elif not self.load or (self._second and self._second.frame is not None):
                 streak, self._parked = 0, task
                 await wait_task_rescheduled(abort)
                 continue
-            elif streak == CAPACITY:  # so that a burst doesn't starve other calls
+            elif streak == FRAMES_PER_TURN:  # so that a burst doesn't starve other calls
                 streak = 0
                 await checkpoint()
                 continue
             else:
                 item = overtaken.popleft() if overtaken else receive()
             streak += 1
-            self._queued -= 1
             frame, direction, delivery = item
-            work.frame, work.on_reply = frame, frame.interruptible
+            work.frame = frame
             if delivery is ORDERED:
                 self._ordered_in_hand = item
                 if self._system:
@@ -236,7 +236,7 @@ class Stage(Link):
             elif self.unseen_interruptions and isinstance(frame, InterruptionFrame):
                 work.fresh_at = run.interruptions - self.unseen_interruptions + 1
             try:
-                if type(frame) is Call:
+                if frame.__class__ is Call:
                     await frame.callback()
                 elif not self._selective or self._wants(frame):
                     await processor.process_frame(frame, direction)
@@ -245,7 +245,7 @@ class Stage(Link):
             except BaseException as error:
                 self._crashed(_describe(frame), error)
             finally:
-                work.frame = work.on_reply = None
+                work.frame = None
                 self.load -= 1
                 if delivery is ORDERED:
                     self._ordered_in_hand = None
@@ -255,7 +255,7 @@ class Stage(Link):
                         self._ambient -= 1
                     elif self.unseen_interruptions and isinstance(frame, InterruptionFrame):
                         self.unseen_interruptions -= 1
-                if self._room is not None and self.load - self._system <= CAPACITY // 2:
+                if self._producers and self.load - self._system <= CAPACITY // 2:
                     self._release_producers()
                 if run.timed:
                     run.note_handled(delivery)
@@ -271,10 +271,10 @@ class Stage(Link):
     def _start_second_task(self) -> None:
         if self._second is None:
             work = self._second = Work(self.run)
-            self.spawn(work, lambda: self._handle_frames(work), busy=False)
+            self.spawn(work, lambda: self.handle_frames(work), busy=False)
 
     async def _system_frame_may_overtake(self) -> bool:
-        while self._system and (item := self._ordered_in_hand) and not self._main.dropped:
+        while self._system and (item := self._ordered_in_hand) and not self.main.dropped:
             if self._waiting_on is item:
                 return True
             for _ in range(GRACE_TURNS):
@@ -285,7 +285,7 @@ class Stage(Link):
     def spawn(self, work: Work, job: AsyncCallback, *, busy: bool) -> None:
         """Run `job` in the pipeline's nursery, as part of this stage."""
         if not self.run.stopping:
-            self._others[work] = None
+            self.others[work] = None
             self.holds += busy
             self.run.nursery.start_soon(self._run_job, work, job, busy, name=self.processor.name)
 
@@ -293,14 +293,14 @@ class Stage(Link):
         current_work.set(work)
         try:
             with work.scope:
-                await self._attempt("in background work", job)
+                await self.attempt("in background work", job)
         finally:
-            del self._others[work]
+            del self.others[work]
             if work is self._second:
                 self._second = None
-                if self._system and self._ordered_in_hand and not self._main.dropped:
+                if self._system and self._ordered_in_hand and not self.main.dropped:
                     self._start_second_task()  # an interruption cut this one short
-            if self._queued or self.run.stopping:
+            if self.load or self.run.stopping:
                 self.wake()
             if busy:
                 self.release_hold()
@@ -312,40 +312,11 @@ class Stage(Link):
         if self.run.watchers and not self.is_busy(True):
             self.run.check_watchers()
 
-    async def _attempt(self, where: str, job: AsyncCallback) -> None:
+    async def attempt(self, where: str, job: AsyncCallback) -> None:
         try:
             await job()
         except BaseException as error:
             self._crashed(where, error)
-
-    async def _shut_down(self) -> None:
-        run, processor = self.run, self.processor
-        self._main.dropped = False
-        try:
-            if self._others:
-                await self._shielded("in background work", self._join_others)
-            if isinstance(run.last_frame, CancelFrame) and run.started:
-                await self._shielded("on CancelFrame", self._deliver_cancel)
-            if processor._defines("cleanup"):
-                await self._shielded("in cleanup()", processor.cleanup)
-        finally:
-            run.note_finished()
-
-    async def _join_others(self) -> None:
-        while self._others:
-            await self._park()
-
-    async def _deliver_cancel(self) -> None:
-        assert self.run.last_frame is not None
-        if not self._begun:  # a processor may count on having seen its StartFrame
-            await self.processor.process_frame(self.run.start_frame, DOWNSTREAM)
-        await self.processor.process_frame(self.run.last_frame, DOWNSTREAM)
-
-    async def _shielded(self, where: str, job: AsyncCallback) -> None:
-        with trio.move_on_after(self.run.cleanup_timeout, shield=True) as limit:
-            await self._attempt(where, job)
-        if limit.cancelled_caught:
-            logger.error("%s was stopped after %g s %s", self, self.run.cleanup_timeout, where)
 
 
 def _describe(frame: Frame | None) -> str:

@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import trio
+from outcome import Outcome
 
 from pipeflow.frames import Frame, StartFrame
 
@@ -26,11 +27,17 @@ class Work:
         # The frame being handled or, in a background task, the one that started it.
         self.frame: Frame | None = None
         self.in_background = False
-        # At work on the bot's reply, so an interruption cancels it and marks it dropped.
-        self.on_reply: bool | None = False
+        # Set for a background task that is at work on the bot's reply.
+        self.on_reply = False
         self.dropped = False
         # The number of the interruption that this work is known to come after.
         self.fresh_at = -1
+
+    @property
+    def is_interruptible(self) -> bool:
+        """Whether an interruption cancels it and marks it dropped."""
+        in_hand = None if self.in_background else self.frame
+        return self.on_reply or (in_hand is not None and bool(in_hand.interruptible))
 
     @property
     def makes_reply(self) -> bool:
@@ -53,6 +60,18 @@ class Call(Frame):
     def __init__(self, callback: AsyncCallback, interruptible: bool = False) -> None:
         self.callback = callback
         self.interruptible = interruptible
+
+
+class _Woken(Outcome[None]):
+    """Unlike trio's default, it can be used again, which saves a tenth of a frame's hop."""
+
+    def unwrap(self, *_: Any, **__: Any) -> Any:
+        return None
+
+    send = asend = unwrap
+
+
+WOKEN = _Woken()
 
 
 def unwinding() -> bool:

@@ -46,7 +46,8 @@ class PipelineWorker(EventEmitter):
         self.pipeline._run.error_listeners.append(self)
 
     async def queue_frame(self, frame: Frame) -> None:
-        await self.pipeline.queue_frame(frame)
+        if wait := self.pipeline._enter(frame):
+            await wait()
 
     async def queue_frames(self, frames: Iterable[Frame]) -> None:
         await self.pipeline.queue_frames(frames)

@@ -13,7 +13,6 @@ import trio
 
 from pipeflow.frames import TTSSpeakFrame
 from pipeflow.runtime.errors import logger
-from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.runtime.processor import FrameProcessor
 
 TransferResult = Literal[
@@ -93,7 +92,7 @@ async def _announce(output: FrameProcessor, text: str | None, say: Say | None) -
     if text and say:
         return await say(text)
     stages = pipeline.processors[: pipeline.processors.index(output) + 1]
-    interruptions, asker = pipeline._run.interruptions, _stage_at_work(pipeline)
+    interruptions, asker = pipeline._run.interruptions, pipeline._run.processor_at_work()
     send = pipeline.queue_frame
     if asker in stages:  # it stays busy until the transfer is over, so can't be waited for
         stages, send = stages[stages.index(asker) + 1 :], asker.push_frame
@@ -101,13 +100,6 @@ async def _announce(output: FrameProcessor, text: str | None, say: Say | None) -
         await send(TTSSpeakFrame(text))
     await pipeline.wait_until_quiet(stages)
     return pipeline._run.interruptions == interruptions and not pipeline.end_reason
-
-
-def _stage_at_work(pipeline: Pipeline) -> FrameProcessor | None:
-    """The processor whose handler, task or tool this is."""
-    work = pipeline._run.work_inside()
-    mine = (each for each in pipeline._run.stages if work is each._main or work in each._others)
-    return next((each.processor for each in mine), None)
 
 
 async def _connect(

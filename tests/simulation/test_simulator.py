@@ -8,7 +8,7 @@ from pipeflow import FrameProcessor, LLMContextAggregatorPair, TranscriptionFram
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.runner import _Running
 from pipeflow.conversation.user import LLMUserAggregator
-from pipeflow.runtime import stage
+from pipeflow.runtime import lifetime, stage
 from pipeflow.runtime.drain import Drain
 from pipeflow.runtime.inbox import Inbox
 from pipeflow.runtime.link import Link
@@ -36,12 +36,12 @@ async def nothing(*_, **__):
 def drops_survivors(patch):
     interrupt = Inbox.interrupt
 
-    def broken(self, interruption, queued):
-        items = [self.receive() for _ in range(queued - len(self.overtaken))]
+    def broken(self, interruption):
+        items = [self.receive() for _ in range(self._receiver.statistics().current_buffer_used)]
         for item in items:
             item[0].interruptible |= type(item[0]).__name__ == "NumberedFrame"
             self.put(item)
-        return interrupt(self, interruption, queued)
+        return interrupt(self, interruption)
 
     patch(Inbox, "interrupt", broken)
 
@@ -85,7 +85,7 @@ def answers_twice(patch):
 
 
 BREAKS = {
-    "skips cleanup": ("P1", lambda patch: patch(stage.Stage, "_shielded", nothing)),
+    "skips cleanup": ("P1", lambda patch: patch(lifetime, "_shielded", nothing)),
     "has no backpressure": ("P3", lambda patch: patch(stage, "CAPACITY", 10**6)),
     "drops survivors": ("P5", drops_survivors),
     "keeps stale replies": ("P[459]", keeps_stale_replies),
