@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import soundfile
+from wheels import from_wheel
 
 from pipeflow.audio.convert import AudioConverter
 from pipeflow.audio.pcm import to_pcm
@@ -126,6 +127,25 @@ def test_named_model_is_loaded_once_for_all_calls(speech, tmp_path):
         list(pool.map(SileroVAD.load, vads))
     assert len({id(vad._session) for vad in vads}) == 1
     assert listen(speech, vad=vads[0]) == listen(speech)
+
+
+@pytest.mark.parametrize("rate", [8000, 16000])
+def test_the_rewired_model_scores_a_batch_as_the_makers_file_scores_each_call(speech, rate):
+    sha256 = "f6f4407b41e05e277e7f5cfd9b9ae957b1dfe763c6076a934734c0b448e09b31"
+    original = from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx", sha256)
+    assert original.read_bytes() != BUNDLED_MODEL.read_bytes()
+    calls = [speech, speech / 100, speech + noise(speech.std(), len(speech))]
+    size = rate * 32 // 1000
+    windows = np.stack(calls)[:, :: RATE // rate][:, : 340 * size] / 32768
+    windows = windows.astype(np.float32).reshape(len(calls), -1, size)
+    batch = [SileroVAD() for _ in calls]
+    ours = np.transpose([SileroVAD.score(batch, each, rate) for each in windows.swapaxes(0, 1)])
+    for call, scores in zip(windows, ours, strict=True):
+        alone = SileroVAD(model=original)
+        expected = np.array([alone.speech_probability(window, rate) for window in call])
+        assert scores == pytest.approx(expected, abs=1e-4)
+        assert list(scores >= 0.5) == list(expected >= 0.5)
+        assert min(scores) < 0.5 < max(scores)
 
 
 def test_bad_model_is_named(tmp_path, jfk):

@@ -1,15 +1,13 @@
-import hashlib
 import os
 import shutil
 import subprocess
 import sys
 import wave
-import zipfile
 from importlib.resources import files
 
-import platformdirs
 import pytest
 import trio
+from wheels import from_wheel
 
 from pipeflow import (
     LLMContextAggregatorPair,
@@ -30,19 +28,8 @@ SHA256 = "2bb026316b14a660486a75b1733cd3fbab8c2fd0314dc9af7be49f8cca967e4f"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Holds the model, taken once from its makers' wheel."""
-    cache = platformdirs.user_cache_path("pipeflow-tests", ensure_exists=True)
-    path = cache / FILE
-    if not (path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == SHA256):
-        downloads = tmp_path_factory.mktemp("wheel")
-        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-        subprocess.run([*pip, "--dest", downloads, WHEEL], check=True)
-        with zipfile.ZipFile(next(downloads.glob("*.whl"))) as wheel:
-            model = wheel.read(f"pipecat/audio/turn/smart_turn/data/{FILE}")
-        assert hashlib.sha256(model).hexdigest() == SHA256, f"{WHEEL} has another {FILE}"
-        path.write_bytes(model)
-    return cache
+def folder():
+    return from_wheel(WHEEL, f"pipecat/audio/turn/smart_turn/data/{FILE}", SHA256).parent
 
 
 @pytest.fixture(scope="module")
