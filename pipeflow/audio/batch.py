@@ -12,8 +12,8 @@ INTERVAL = 0.008
 # One stream's share of a run, so that a burst from one caller holds up no other.
 MOST_WINDOWS = 3
 MOST_SECONDS_WAITING = 30
-# Nobody is waiting for silence, so it is delivered in pieces of this many windows.
-QUIET_WINDOWS = 4
+# Windows in a delivered piece. Nobody is waiting for silence, and a change is delivered at once.
+SPEECH_WINDOWS, QUIET_WINDOWS = 2, 4
 
 
 class BatchedStream:
@@ -27,7 +27,7 @@ class BatchedStream:
         self.deliver, self.fail = deliver, fail
         self.vad: VAD | None = None
         self.sample_rate = self._window_size = 0
-        self._waiting, self._quiet = bytearray(), b""
+        self._waiting, self._judged = bytearray(), b""
         self._batch: _Batch | None = None
 
     def start(self, vad: VAD | None) -> None:
@@ -62,21 +62,18 @@ class BatchedStream:
         """Deliver all that is waiting, now, if it has started."""
         while self._waiting and self._batch:
             _run([self])
-        self._deliver_quiet()
+        self._deliver_judged([])
 
     def take_verdict(self, audio: bytes, changes: list[bool]) -> None:
-        if changes or (self.vad and self.vad.speaking):
-            self._deliver_quiet()
-            self.deliver(audio, self.sample_rate, changes)
-        else:
-            self._quiet += audio
-            if len(self._quiet) >= QUIET_WINDOWS * self._window_size:
-                self._deliver_quiet()
+        self._judged += audio
+        windows = SPEECH_WINDOWS if self.vad and self.vad.speaking else QUIET_WINDOWS
+        if changes or len(self._judged) >= windows * self._window_size:
+            self._deliver_judged(changes)
 
-    def _deliver_quiet(self) -> None:
-        audio, self._quiet = self._quiet, b""
+    def _deliver_judged(self, changes: list[bool]) -> None:
+        audio, self._judged = self._judged, b""
         if audio and self._batch:
-            self.deliver(audio, self.sample_rate, [])
+            self.deliver(audio, self.sample_rate, changes)
 
     def stop(self) -> None:
         self._waiting.clear()

@@ -5,7 +5,8 @@ import logging
 import signal
 import socket
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -23,6 +24,7 @@ from pipeflow.server.sockets import Poller, SocketLine
 # Connections that have yet to finish their request. Past this, the oldest is dropped.
 MOST_PENDING = 1000
 BACKLOG = 1024
+GC_THRESHOLDS = (10_000, 4, 4)
 
 # At DEBUG, websockets logs every header and message. This logger is outside the hierarchy.
 _silent = logging.Logger("pipeflow.websockets", logging.CRITICAL)
@@ -142,6 +144,21 @@ class Server:
         return None
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A collection stops every call. By default, the calls' mere ebb and flow starts one."""
+    before = gc.get_threshold()
+    gc.freeze()  # so that none has to walk all that was imported
+    if 0 < before[0] < GC_THRESHOLDS[0]:
+        gc.set_threshold(*GC_THRESHOLDS)
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        if before != GC_THRESHOLDS:  # or a server that stops last would leave ours in place
+            gc.set_threshold(*before)
+
+
 async def serve(
     agent: Agent | CallApp,
     *,
@@ -176,12 +193,9 @@ async def serve(
                 await nursery.start(server._stop_on_sigterm)
             await nursery.start(trio.serve_listeners, server._handle, [listener])
             logger.info("Listening at %s", server.url)
-            gc.freeze()  # so that no collection has to walk all that was imported
-            try:
+            with _rare_collections():
                 task_status.started(server)
                 await server._stopping.wait()
                 await app.calls.drain()
-            finally:
-                gc.unfreeze()
             await server._poller.wait_until_empty()
             nursery.cancel_scope.cancel()

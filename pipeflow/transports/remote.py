@@ -2,6 +2,7 @@
 
 import contextvars
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
@@ -62,7 +63,8 @@ class RemoteTransport(Transport):
         self._audio_seconds = Allowance(*AUDIO_SECONDS)
         # Messages arrive in tasks that serve every call, but belong to this one.
         self._context = contextvars.copy_context()
-        line.on_message = lambda message: self._context.copy().run(self._receive, message)
+        run_in_context: Callable[..., None] = self._context.copy().run
+        line.on_message = partial(run_in_context, self._receive)
         line.on_close = lambda reason: self._context.copy().run(self._closed, reason)
 
     def read(self, message: Message) -> None:

@@ -77,6 +77,8 @@ async def test_a_burst_or_a_broken_detector_holds_up_no_other_call(autojump_cloc
     await trio.sleep(0.01)
     assert (len(other.audio), len(broken.errors), len(burst.audio) < 5000) == (1536, 1, True)
     await trio.sleep(3)
+    assert len(burst.audio) == 320_000 - 512  # the odd window waits for its pair, or a flush
+    burst.stream.flush()
     assert len(burst.audio) == 320_000
 
 
