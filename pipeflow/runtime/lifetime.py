@@ -39,6 +39,7 @@ async def live(stage: Stage) -> None:
             if stage.processor._defines("cleanup"):
                 await _shielded(stage, "in cleanup()", stage.processor.cleanup)
         finally:
+            stage.close()
             run.note_finished()
 
 

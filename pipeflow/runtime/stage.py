@@ -181,6 +181,10 @@ class Stage(Link):
         self._release_producers()
         self.wake()
 
+    def close(self) -> None:
+        """Stages refer to each other, so their queues would otherwise wait for the collector."""
+        del self._inbox, self._put
+
     def fail(self, problem: str, cause: BaseException | None = None) -> None:
         error = PipelineError(f"{self} {problem}", self.processor.name)
         error.__cause__ = cause
