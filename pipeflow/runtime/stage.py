@@ -157,12 +157,17 @@ class Stage(Link):
         self._producers.clear()
 
     def interrupt(self, frame: InterruptionFrame, interrupter: Work | None) -> None:
-        items = self._inbox.interrupt((frame, DOWNSTREAM, SYSTEM))
-        dropped = [delivery for _, _, delivery in items]
-        self.dropped.update(type(item[0]) for item in items)
-        self.load += 1 - len(dropped)
-        self._system += 1 - len(dropped) + dropped.count(ORDERED)
-        self._ambient -= dropped.count(AMBIENT)
+        item = (frame, DOWNSTREAM, SYSTEM)
+        if self.load:
+            for dropped, _, delivery in self._inbox.interrupt(item):
+                self.dropped.add(type(dropped))
+                self.load -= 1
+                self._system -= delivery is not ORDERED
+                self._ambient -= delivery is AMBIENT
+        else:
+            self._put(item)
+        self.load += 1
+        self._system += 1
         self.unseen_interruptions += 1
         for work in (self.main, *self.others):
             if work.is_interruptible and work is not interrupter:

@@ -37,7 +37,9 @@ def picture(url):
 
 
 def turns(*messages, has_tools=True):
-    return [(each.role, each.plain_text) for each in tidy(list(messages), has_tools=has_tools).turns]
+    return [
+        (each.role, each.plain_text) for each in tidy(list(messages), has_tools=has_tools).turns
+    ]
 
 
 ids = st.sampled_from(["a", "b", "call_1", "call_2", "", "functions.book:0", "x" * 70])
