@@ -13,6 +13,8 @@ from typing import Any
 
 from attrs import frozen
 
+from benchmarks.tables import table
+
 ROUNDS = 3
 
 
@@ -45,13 +47,13 @@ def measure(module: str, text: str = "", rounds: int = ROUNDS) -> list[Row]:
     ]
 
 
-def table(rows: list[Row]) -> str:
-    lines = ["| CPU µs | For each | pipeflow | Pipecat | Times cheaper |", "| --- " * 5 + "|"]
-    for row in rows:
+def feature_table(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
         costs = [[each * 1e6 for each in side] for side in (row.ours, row.theirs)]
-        cells = [_cell(each, 0 if min(each, default=0) >= 100 else 1) for each in costs]
-        lines.append(f"| {' | '.join([row.name, row.unit, *cells, _cell(row.ratios, 1)])} |")
-    return "\n".join(lines)
+        shown = [_cell(each, 0 if min(each, default=0) >= 100 else 1) for each in costs]
+        return [row.name, row.unit, *shown, _cell(row.ratios, 1)]
+
+    return table(["CPU µs", "For each", "pipeflow", "Pipecat", "Times cheaper"], map(cells, rows))
 
 
 def _cell(figures: list[float], decimals: int) -> str:
@@ -71,4 +73,4 @@ if __name__ == "__main__":
     parser.add_argument("module")
     parser.add_argument("text", nargs="?", default="")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
-    print(table(measure(**vars(parser.parse_args()))))
+    print(feature_table(measure(**vars(parser.parse_args()))))

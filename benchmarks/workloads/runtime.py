@@ -3,11 +3,16 @@
 import time
 from typing import Any
 
-from benchmarks.workloads.harness import Relay, Workload, cost, import_time, lib, running, tokens
+from benchmarks.workloads import bare
+from benchmarks.workloads.harness import Relay, Workload, cost, import_time, lib, running
 
 
 def relays(stages: int = 10) -> list[Any]:
     return [Relay() for _ in range(stages - 1)]  # `running` adds the last
+
+
+def text(frames: int) -> list[Any]:
+    return [lib.TextFrame("word ") for _ in range(frames)]
 
 
 def sound() -> list[Any]:
@@ -15,11 +20,11 @@ def sound() -> list[Any]:
 
 
 async def burst(frames: int) -> float:
-    return await cost(relays, lambda: tokens(frames), 1)
+    return await cost(relays, lambda: text(frames), 5000 // frames)
 
 
 async def one_at_a_time(stages: int) -> float:
-    return await cost(lambda: relays(stages), lambda: [lib.TextFrame("word ")], 20_000 // stages)
+    return await cost(lambda: relays(stages), lambda: text(1), 20_000 // stages)
 
 
 async def many_pipelines(pipelines: int) -> float:
@@ -41,7 +46,13 @@ async def importing(_: int) -> float:
 WORKLOADS = [
     Workload("Burst through ten stages", "frame, of {}", (500, 5000), burst),
     Workload("One frame at a time", "frame, {} stages", (10, 100), one_at_a_time),
+    Workload(
+        "One item at a time, on bare trio", "item, {} tasks", (10, 100), bare.one_at_a_time, False
+    ),
     Workload("Audio through ten stages", "frame, {} pipelines", (10, 100), many_pipelines),
     Workload("Open and close", "pipeline, {} stages", (10, 100), open_and_close),
+    Workload(
+        "Open and close, on bare trio", "nursery, {} tasks", (10, 100), bare.open_and_close, False
+    ),
     Workload("Import", "process", (1,), importing),
 ]

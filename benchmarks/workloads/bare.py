@@ -1,0 +1,74 @@
+"""The least that a task and a memory channel for each stage can cost: no frames and no promises."""
+
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import trio
+from trio.lowlevel import Abort, current_task, reschedule, wait_task_rescheduled
+
+from pipeflow.runtime.work import WOKEN
+
+
+class BareStage:
+    """Its task is woken as pipeflow wakes one, which is cheaper than `await receive()`."""
+
+    def __init__(self, pass_on: Callable[[trio.Event | None], None]) -> None:
+        self._pass_on, self._parked, self._queued = pass_on, None, 0
+        self._sender, self._receiver = trio.open_memory_channel(math.inf)
+
+    def put(self, item: trio.Event | None) -> None:
+        self._sender.send_nowait(item)
+        self._queued += 1
+        if self._parked:
+            reschedule(self._parked, WOKEN)
+            self._parked = None
+
+    async def run(self) -> None:
+        task, item = current_task(), True
+        with trio.CancelScope():  # which an interruption needs
+            while item is not None:
+                if not self._queued:
+                    self._parked = task
+                    await wait_task_rescheduled(lambda _: Abort.SUCCEEDED)
+                self._queued -= 1
+                self._pass_on(item := self._receiver.receive_nowait())
+
+
+@asynccontextmanager
+async def running(stages: int) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+    async def send() -> None:
+        put(arrived := trio.Event())
+        await arrived.wait()
+
+    def put(item: trio.Event | None) -> None:
+        if item is not None:
+            item.set()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(stages):
+            stage = BareStage(put)
+            put = stage.put  # each stage goes in front of the last
+            nursery.start_soon(stage.run)
+        yield send
+        put(None)
+
+
+async def one_at_a_time(stages: int) -> float:
+    count = 20_000 // stages
+    async with running(stages) as send:
+        began = time.process_time()
+        for _ in range(count):
+            await send()
+        return (time.process_time() - began) / count
+
+
+async def open_and_close(stages: int) -> float:
+    """As in a real pipeline, three things pass through: a start, a frame and an end."""
+    count, began = 500 // stages, time.process_time()
+    for _ in range(count):
+        async with running(stages) as send:
+            await send()
+            await send()
+    return (time.process_time() - began) / count
