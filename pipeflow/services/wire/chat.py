@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import httpx
 import trio
 from attrs import define, evolve, field
+from httpx_sse import EventSource, ServerSentEvent
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import ToolCall
@@ -17,7 +18,6 @@ from pipeflow.services.wire.http import HTTPService, reading
 from pipeflow.services.wire.messages import Json, merged
 from pipeflow.services.wire.options import Options, maker_of
 from pipeflow.services.wire.pace import Pace
-from pipeflow.services.wire.sse import events_in
 
 Piece = str | ToolCall | TokenUsage | None
 
@@ -107,15 +107,12 @@ class HostedLLMService(HTTPService, LLMService):
         pace, now = Pace(), trio.lowlevel.current_clock().current_time
         async with (
             self.post(exchange.path, body, exchange.params) as response,
-            reading(events_in(response.aiter_bytes())) as events,
+            reading(EventSource(response).aiter_sse()) as events,
         ):
-            if "text/event-stream" not in (kind := response.headers.get("content-type", "")):
-                problem = f"answered with {kind!r}, not text/event-stream"
-                raise self.endpoint.error(problem, transient=True)
             asked_at = now()
             async for event in events:
                 came_at = now()
-                for piece in exchange.read(event):
+                for piece in exchange.read(event.data) if event.data else ():
                     yield piece
                     if type(piece) is str and (
                         pause := pace.pause_after(piece, came_at, came_at - asked_at)
@@ -129,11 +126,13 @@ class HostedLLMService(HTTPService, LLMService):
             for piece in await self._last_pieces(exchange, events):
                 yield piece
 
-    async def _last_pieces(self, exchange: Exchange, events: AsyncIterator[str]) -> list[Piece]:
+    async def _last_pieces(
+        self, exchange: Exchange, events: AsyncIterator[ServerSentEvent]
+    ) -> list[Piece]:
         """The response is whole, so trouble now costs no more than its count of tokens."""
         pieces: list[Piece] = []
         patience = min(LAST_EVENTS, self.stall_timeout / 2)
         with trio.move_on_after(patience), suppress(ServiceError, httpx.RequestError):
             while not exchange.is_over and (event := await anext(events, None)):
-                pieces += exchange.read(event)
+                pieces += exchange.read(event.data) if event.data else ()
         return pieces
