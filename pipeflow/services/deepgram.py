@@ -74,7 +74,7 @@ class DeepgramSTTService(HostedService, STTService):
             seconds = 0.0
             async for item in audio:
                 if isinstance(item, bytes):
-                    socket.send(item)
+                    await socket.send_now(item)
                     seconds += len(item) / 2 / self.sample_rate
                 elif item is Signal.SPEAKING:
                     speech_ended = None

@@ -1,18 +1,22 @@
-"""A WebSocket to a provider, with one writer task, since a cancelled write would corrupt it."""
+"""A WebSocket to a provider. No interruption cancels a write, since that would corrupt it.
+
+It drives websockets' sans-I/O core, as the library's own trio client wakes twice as many tasks.
+"""
 
 import logging
+import math
+from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import trio
 from attrs import frozen
-from websockets.exceptions import (
-    ConnectionClosed,
-    ConnectionClosedOK,
-    InvalidStatus,
-    WebSocketException,
-)
-from websockets.trio.client import ClientConnection, connect
+from websockets.client import ClientProtocol
+from websockets.exceptions import ConnectionClosedOK, InvalidStatus, WebSocketException
+from websockets.frames import DATA_OPCODES, CloseCode, Frame, Opcode
+from websockets.http11 import USER_AGENT
+from websockets.protocol import Event, State
+from websockets.trio.client import connect
 
 from pipeflow.runtime.errors import unless_cancelled
 from pipeflow.services.wire.endpoint import Endpoint, Params, tls
@@ -20,6 +24,8 @@ from pipeflow.services.wire.messages import Json, decode, encode
 
 MOST_UNSENT = 20_000
 LONGEST_MESSAGE = 16 << 20
+# In seconds. A provider that has sent nothing since the last ping is gone.
+PING_EVERY, CLOSING_TIME = 20.0, 1.0
 
 # At DEBUG, websockets logs every header and message. This logger is outside the hierarchy.
 _silent = logging.Logger("pipeflow.websockets", logging.CRITICAL)
@@ -31,11 +37,6 @@ class KeepAlive:
 
     message: Json
     every: float
-
-
-class _Connect(connect):
-    def process_redirect(self, exc: Exception) -> Exception:
-        return exc  # following it would take the key to another address
 
 
 class Socket:
@@ -50,16 +51,27 @@ class Socket:
     ) -> None:
         self.endpoint, self._keep_alive = endpoint, keep_alive
         self.url = "ws" + str(endpoint.url(path, params)).removeprefix("http")
-        self._outbox, self._unsent = trio.open_memory_channel[tuple[bytes, bool]](MOST_UNSENT)
-        self._sent_at = 0.0
+        self._unsent: deque[tuple[bytes, bool]] = deque()
+        self._has_output, self._is_writing = trio.Event(), False
+        self._sent_at, self._waiting_since = 0.0, math.inf
+        self._stream: trio.abc.Stream
 
     def send(self, message: Json | bytes) -> None:
         """Queue JSON as text, or bytes as binary. It never waits, and works before `run` does."""
-        item = (message, False) if isinstance(message, bytes) else (encode(message), True)
-        try:
-            self._outbox.send_nowait(item)
-        except trio.WouldBlock:
-            raise self.endpoint.error("has stopped reading", transient=True) from None
+        self._queue(message)
+        self._has_output.set()
+
+    async def send_now(self, message: Json | bytes) -> None:
+        """`send`, without waking the writer task. For `on_open`, which only the end cancels."""
+        self._queue(message)
+        await self._write()
+
+    def _queue(self, message: Json | bytes) -> None:
+        if len(self._unsent) >= MOST_UNSENT:
+            raise self.endpoint.error("has stopped reading", transient=True)
+        self._unsent.append(
+            (message, False) if isinstance(message, bytes) else (encode(message), True)
+        )
 
     async def run(
         self,
@@ -71,16 +83,20 @@ class Socket:
         `on_open` runs beside the reader, for as long as the connection lasts at most.
         """
         try:
-            async with await self._connector() as connection, trio.open_nursery() as nursery:
-                nursery.start_soon(self._write, connection)
+            async with AsyncExitStack() as stack:
+                frames = await self._open(stack)
+                nursery = await stack.enter_async_context(trio.open_nursery())
+                nursery.start_soon(self._keep_writing)
+                nursery.start_soon(self._keep_pinging)
                 if self._keep_alive:
                     nursery.start_soon(self._keep_open, self._keep_alive)
                 if on_open:
                     nursery.start_soon(on_open)
-                with suppress(ConnectionClosedOK):
-                    while True:  # `async for` would strand a generator whenever this raises
-                        await on_message(decode(await connection.recv()))
+                await self._read(frames, on_message)
                 nursery.cancel_scope.cancel()
+            self._protocol.receive_eof()
+            if not isinstance(closed := self._protocol.close_exc, ConnectionClosedOK):
+                raise closed
         except BaseException as group:
             error = unless_cancelled(group)
             while isinstance(error, BaseExceptionGroup):
@@ -89,26 +105,102 @@ class Socket:
             return
         raise self._explained(error)
 
-    async def _connector(self) -> connect:
-        is_secure = self.url.startswith("wss")
-        return _Connect(
-            self.url,
-            ssl=await trio.to_thread.run_sync(tls) if is_secure else None,
-            additional_headers=self.endpoint.headers(),
-            compression=None,
-            open_timeout=self.endpoint.connect_timeout,
-            close_timeout=1,
-            max_size=LONGEST_MESSAGE,
-            logger=_silent,
+    async def _open(self, stack: AsyncExitStack) -> list[Event]:
+        """Returns the frames that came with the answer. A redirect would take the key elsewhere."""
+        headers = {"user-agent": USER_AGENT} | self.endpoint.headers()
+        connector = connect(self.url)  # it knows the environment's proxies
+        address = connector.ws_uri
+        context = await trio.to_thread.run_sync(tls) if address.secure else None
+        self._protocol = protocol = ClientProtocol(
+            address, max_size=LONGEST_MESSAGE, logger=_silent
         )
+        request = protocol.connect()
+        request.headers.update(headers)
+        protocol.send_request(request)
+        with trio.move_on_after(self.endpoint.connect_timeout):
+            self._stream = await connector.open_tcp_stream()
+            if context:
+                self._stream = trio.SSLStream(
+                    self._stream, context, server_hostname=address.host, https_compatible=True
+                )
+            stack.push_async_callback(self._close)
+            await self._stream.send_all(b"".join(protocol.data_to_send()))
+            while not ((events := await self._receive()) or protocol.handshake_exc):
+                pass
+            if protocol.handshake_exc:
+                raise protocol.handshake_exc
+            return events[1:]
+        raise TimeoutError("timed out during opening handshake")
 
-    async def _write(self, connection: ClientConnection) -> None:
-        async for data, is_text in self._unsent:
-            self._sent_at = trio.current_time()
-            try:
-                await connection.send(data, text=is_text)
-            except ConnectionClosed:
-                return  # the reader still has the provider's last words to deliver
+    async def _close(self) -> None:
+        try:
+            if self._protocol.state is State.OPEN:
+                self._protocol.send_close(CloseCode.NORMAL_CLOSURE)
+            with trio.move_on_after(CLOSING_TIME):
+                await self._write()
+        finally:
+            await trio.aclose_forcefully(self._stream)
+
+    async def _receive(self) -> list[Event]:
+        self._waiting_since = trio.current_time()
+        data = await self._stream.receive_some()
+        self._waiting_since = math.inf
+        if data:
+            self._protocol.receive_data(data)
+        else:
+            self._protocol.receive_eof()
+        return self._protocol.events_received()
+
+    async def _read(
+        self, frames: list[Event], on_message: Callable[[Json], Awaitable[None]]
+    ) -> None:
+        message = bytearray()
+        while True:
+            for frame in frames:
+                assert isinstance(frame, Frame)
+                if frame.opcode is Opcode.PING:
+                    self._has_output.set()  # the protocol has made its answer
+                elif frame.opcode in DATA_OPCODES:
+                    message += frame.data
+                    if frame.fin:
+                        await on_message(decode(bytes(message)))
+                        message.clear()
+            if self._protocol.state is not State.OPEN:
+                return
+            frames = await self._receive()
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await self._has_output.wait()
+            self._has_output = trio.Event()
+            await self._write()
+
+    async def _write(self) -> None:
+        """A task that is already writing takes it all. After a write that was cut, none does."""
+        if self._is_writing:
+            return
+        self._is_writing, protocol = True, self._protocol
+        with suppress(trio.BrokenResourceError):  # the reader still has the provider's last words
+            while True:
+                while self._unsent and protocol.state is State.OPEN:
+                    data, is_text = self._unsent.popleft()
+                    (protocol.send_text if is_text else protocol.send_binary)(data)
+                    self._sent_at = trio.current_time()
+                if not (output := b"".join(protocol.data_to_send())):
+                    break
+                await self._stream.send_all(output)
+            self._is_writing = False
+
+    async def _keep_pinging(self) -> None:
+        pinged_at = -math.inf
+        while True:
+            await trio.sleep(PING_EVERY)
+            if self._waiting_since < pinged_at:
+                raise TimeoutError("a ping had no answer")
+            if self._protocol.state is State.OPEN:
+                pinged_at = trio.current_time()
+                self._protocol.send_ping(b"")
+                self._has_output.set()
 
     async def _keep_open(self, keep_alive: KeepAlive) -> None:
         while True:
@@ -123,6 +215,8 @@ class Socket:
             headers = {name.lower(): value for name, value in response.headers.raw_items()}
             body = bytes(response.body).decode(errors="replace")
             return self.endpoint.refusal(response.status_code, body, headers)
+        if isinstance(error, trio.BrokenResourceError) and isinstance(error.__cause__, OSError):
+            error = error.__cause__  # such as a certificate's fault
         if isinstance(error, WebSocketException | OSError | trio.BrokenResourceError):
             return self.endpoint.lost(error)
         return error

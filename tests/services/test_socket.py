@@ -1,0 +1,165 @@
+"""What a provider's socket does for itself: TLS, proxies, pings and closing."""
+
+import shutil
+import ssl
+import subprocess
+from contextlib import suppress
+from functools import partial
+
+import pytest
+import trio
+from websockets.trio.server import serve
+from wire import socket_server
+
+from pipeflow.services.requests import ServiceError
+from pipeflow.services.wire import socket
+from pipeflow.services.wire.endpoint import API, Endpoint
+
+
+def socket_to(url):
+    return socket.Socket(Endpoint(API("any", url, {})), "/")
+
+
+async def messages_of(line, on_open=None):
+    messages = []
+
+    async def keep(message):
+        messages.append(message)
+
+    with trio.fail_after(30):
+        await line.run(keep, on_open)
+    return messages
+
+
+async def echo_once(connection):
+    await connection.send(await connection.recv())
+
+
+@pytest.fixture
+async def secure(nursery, tmp_path):
+    """The address of a server with a certificate of its own making, and that certificate."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    options = "-newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = ["openssl", "req", "-x509", *options.split(), "-keyout", key, "-out", certificate]
+    await trio.run_process(command, stderr=subprocess.DEVNULL)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server = await nursery.start(partial(serve, echo_once, 0, host="127.0.0.1", ssl=context))
+    listener = server.listeners[0]
+    return f"wss://127.0.0.1:{listener.socket.getsockname()[1]}", certificate
+
+
+async def test_a_long_message_crosses_tls_both_ways(secure, monkeypatch):
+    url, certificate = secure
+    monkeypatch.setattr(socket, "tls", lambda: ssl.create_default_context(cafile=certificate))
+    (line := socket_to(url)).send(message := {"text": "é" * 300_000})
+    assert await messages_of(line) == [message]
+
+
+async def test_an_untrusted_certificate_is_refused_and_named(secure):
+    with pytest.raises(ServiceError, match="CERTIFICATE_VERIFY_FAILED"):
+        await messages_of(socket_to(secure[0]))
+
+
+async def test_the_environments_proxy_is_used(nursery, monkeypatch):
+    asked = []
+
+    async def relay(source, target):
+        with suppress(trio.BrokenResourceError):
+            async for data in source:
+                await target.send_all(data)
+
+    async def proxy(client):
+        asked.append((await client.receive_some()).split()[:2])
+        async with await trio.open_tcp_stream("127.0.0.1", port) as provider:
+            await client.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            async with trio.open_nursery() as both:
+                both.start_soon(relay, provider, client)
+                await relay(client, provider)
+                both.cancel_scope.cancel()
+
+    (listener,) = await nursery.start(partial(trio.serve_tcp, proxy, 0, host="127.0.0.1"))
+    monkeypatch.setenv("ws_proxy", f"http://127.0.0.1:{listener.socket.getsockname()[1]}")
+    monkeypatch.setenv("no_proxy", "")
+    async with socket_server(echo_once) as server:
+        port = int(server.url.split(":")[2].partition("/")[0])
+        (line := socket_to(server.url)).send({"n": 1})
+        assert await messages_of(line) == [{"n": 1}]
+    assert asked == [[b"CONNECT", f"127.0.0.1:{port}".encode()]]
+
+
+async def test_both_ways_of_sending_keep_one_order_when_the_provider_reads_late():
+    sizes = []
+
+    async def read_late(connection):
+        connection.pause_reading()
+        await trio.sleep(0.1)
+        connection.resume_reading()
+        sizes.extend([len(await connection.recv()) for _ in range(40)])
+
+    async def send():
+        for size in range(500_000, 500_040, 2):
+            line.send(bytes(size))
+            await line.send_now(bytes(size + 1))
+
+    async with socket_server(read_late) as server:
+        await messages_of(line := socket_to(server.url), send)
+    assert sizes == [*range(500_000, 500_040)]
+
+
+async def test_a_providers_ping_is_answered():
+    async def ping(connection):
+        await (await connection.ping()).wait()
+        await connection.send('{"pong": true}')
+
+    async with socket_server(ping) as server:
+        assert await messages_of(socket_to(server.url)) == [{"pong": True}]
+
+
+async def test_a_provider_that_answers_no_ping_is_given_up(monkeypatch):
+    monkeypatch.setattr(socket, "PING_EVERY", 0.05)
+
+    async def go_deaf(connection):
+        connection.pause_reading()
+        await trio.sleep_forever()
+
+    async with socket_server(go_deaf) as server:
+        with pytest.raises(ServiceError, match="a ping had no answer") as caught:
+            await messages_of(socket_to(server.url))
+    assert caught.value.transient
+
+
+async def test_a_slow_handler_is_not_taken_for_a_lost_provider(monkeypatch):
+    monkeypatch.setattr(socket, "PING_EVERY", 0.2)
+    handled = []
+
+    async def handle_slowly(message):
+        await trio.sleep(0.7)
+        handled.append(message)
+
+    async def send_and_stay(connection):
+        await connection.send("{}")
+        while not handled:
+            await trio.sleep(0.05)
+
+    async with socket_server(send_and_stay) as server:
+        await socket_to(server.url).run(handle_slowly)
+    assert handled == [{}]
+
+
+async def test_an_abnormal_close_is_trouble_after_the_last_words():
+    heard = []
+
+    async def fail(connection):
+        await connection.send("{}")
+        await connection.aclose(1011, "overloaded")
+
+    async def keep(message):
+        heard.append(message)
+
+    async with socket_server(fail) as server:
+        with pytest.raises(ServiceError, match=r"1011.*overloaded"):
+            await socket_to(server.url).run(keep)
+    assert heard == [{}]
