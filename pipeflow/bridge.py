@@ -5,6 +5,7 @@ imported on first use.
 """
 
 import logging
+import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import CancelledError, Future
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["run_asyncio", "run_trio"]
 
 T = TypeVar("T")
+Queue = tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]
 
 # Seconds that a cancelled coroutine has for its cleanup before it is left behind.
 CLEANUP_TIME = 4.0
@@ -98,10 +100,14 @@ async def _run_trio_by(
 
 @define
 class Portal:
-    """Both take `function, *args`: `enter` runs it on trio, and `leave` on the opener's loop."""
+    """`enter` runs `function, *args` on trio, and `leave` runs it on the opener's loop.
+
+    `open_queue` gives a `put` for trio that never waits, and a `get` to await on the opener's loop.
+    """
 
     enter: Callable[..., Awaitable[Any]]
     leave: Callable[..., Awaitable[Any]]
+    open_queue: Callable[[], Queue]
 
 
 @asynccontextmanager
@@ -113,7 +119,7 @@ async def open_portal(service: Callable[..., Awaitable[object]]) -> AsyncIterato
     if trio.lowlevel.in_trio_run():
         async with trio.open_nursery() as nursery:
             await nursery.start(service)
-            yield Portal(_call, _call)
+            yield Portal(_call, _call, _open_trio_queue)
             nursery.cancel_scope.cancel()
         return
 
@@ -125,6 +131,10 @@ async def open_portal(service: Callable[..., Awaitable[object]]) -> AsyncIterato
             with closing(_Caller(nursery)) as caller:
                 loop.call_soon_threadsafe(opened.set_result, caller)
                 await trio.sleep_forever()
+
+    def open_queue() -> Queue:
+        queue: asyncio.Queue[Any] = asyncio.Queue()
+        return lambda item: loop.call_soon_threadsafe(queue.put_nowait, item), queue.get
 
     def log_failure(_: object) -> None:
         """Now, since the block may go on for days before it is raised."""
@@ -138,12 +148,17 @@ async def open_portal(service: Callable[..., Awaitable[object]]) -> AsyncIterato
     try:
         await asyncio.wait([opened, hosting], return_when=asyncio.FIRST_COMPLETED)
         if not hosting.done():
-            yield Portal(partial(_run_trio_by, opened.result()), run_asyncio)
+            yield Portal(partial(_run_trio_by, opened.result()), run_asyncio, open_queue)
     finally:
         hosting.cancel()
         await asyncio.wait([hosting])
         if not hosting.cancelled():
             hosting.result()
+
+
+def _open_trio_queue() -> Queue:
+    send, receive = trio.open_memory_channel[Any](math.inf)
+    return send.send_nowait, receive.receive
 
 
 async def _call(function: Callable[..., Awaitable[T]], *args: Any) -> T:

@@ -271,21 +271,19 @@ class _ASGILine(Line):
         self.longest_silence = math.inf
         self.released = trio.Event()
         self._client, self._message_bytes = client, message_bytes
-        self._heard_at = trio.current_time()
-        # Shared with the server's thread, which alone appends, and alone sets the two below.
+        self._heard_at = self._kept_up_at = trio.current_time()
+        # Shared with the server's thread, which alone appends, and alone sets the three below.
         self._inbox: deque[Message] = deque()
-        self._received = 0
+        self._received = self._sent = 0
         self._ended: str | None = None
-        self._delivered = self._unsent = 0
-        self._outbox: deque[tuple[Event, int]] = deque()
-        self._has_output = trio.Event()
-        self._sending_since = math.inf
+        self._delivered = self._posted = self._last_seen_sent = 0
+        self._put, self._get = client.portal.open_queue()
         self._carrying = trio.CancelScope()
 
     def send(self, message: Message) -> None:
         if self.closed.is_set():
             return
-        if self._unsent + len(message) > MOST_UNSENT:
+        if self._posted - self._sent + len(message) > MOST_UNSENT:
             return self.close("not_reading")
         if isinstance(message, str) and not message.isascii():
             message = message.encode(errors="replace").decode()  # a lone surrogate can't be sent
@@ -304,11 +302,13 @@ class _ASGILine(Line):
             self._delivered += len(message) + 1
             self._heard_at = now
             self.on_message(message)
+        if (sent := self._sent) == self._posted or sent != self._last_seen_sent:
+            self._last_seen_sent, self._kept_up_at = sent, now
         if ended:
             self.close(ended)
         elif now > self._heard_at + self.longest_silence:
             self.close("lost")
-        elif now > self._sending_since + SLOWEST_SEND:
+        elif now > self._kept_up_at + SLOWEST_SEND:
             self.close("not_reading")
 
     async def carry(self) -> None:
@@ -317,31 +317,24 @@ class _ASGILine(Line):
         with self._carrying:
             await leave(self._transmit, {"type": "websocket.accept"})
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._write)
+                nursery.start_soon(leave, self._write)
                 await leave(self._read)
                 nursery.cancel_scope.cancel()
 
     def _post(self, event: Event, size: int) -> None:
-        self._unsent += size
-        self._outbox.append((event, size))
-        self._has_output.set()
+        self._posted += size + 1
+        self._put((event, self._posted))
 
     async def _write(self) -> None:
         while True:
-            await self._has_output.wait()
-            self._has_output = trio.Event()
-            events, sizes = zip(*self._outbox, strict=True)
-            self._outbox.clear()
-            self._sending_since = trio.current_time()
-            await self._client.portal.leave(self._transmit, *events)
-            self._sending_since = math.inf
-            self._unsent -= sum(sizes)
+            event, posted = await self._get()
+            await self._transmit(event)
+            self._sent = posted
 
-    async def _transmit(self, *events: Event) -> None:
+    async def _transmit(self, event: Event) -> None:
         # The socket has closed, and `_read` learns why. uvicorn raises either, by who closed it.
         with suppress(OSError, RuntimeError):
-            for event in events:
-                await self._client.send(event)
+            await self._client.send(event)
 
     async def _read(self) -> None:
         """Goes on after the call is over, since hypercorn hangs on an app that stops reading."""
