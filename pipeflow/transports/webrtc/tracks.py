@@ -19,6 +19,8 @@ PACKET_SAMPLES = round(PACKET_SECONDS * OUTPUT_RATE)
 PACKET_BYTES = SAMPLE_WIDTH * PACKET_SAMPLES
 # Seconds. More silence than this in place of lost packets would end the caller's turn.
 LONGEST_GAP = 0.2
+# After this many packets of silence the encoder has settled, so its last packet is sent again.
+SETTLING_PACKETS = 10
 
 
 class Voice(MediaStreamTrack):
@@ -32,7 +34,7 @@ class Voice(MediaStreamTrack):
     def __init__(self) -> None:
         super().__init__()
         self._unsent, self._lock = bytearray(), threading.Lock()
-        self._samples_sent = 0
+        self._samples_sent = self._silent_packets = 0
         self._due: float | None = None
         self._clock: Callable[[], float]
         self._opus = opus = av.CodecContext.create("libopus", "w")
@@ -67,13 +69,15 @@ class Voice(MediaStreamTrack):
         with self._lock:
             pcm = bytes(self._unsent[:PACKET_BYTES])
             del self._unsent[:PACKET_BYTES]
-        frame = av.AudioFrame("s16", "mono", PACKET_SAMPLES)
-        frame.planes[0].update(pcm.ljust(PACKET_BYTES, b"\0"))
-        frame.sample_rate, frame.pts = OUTPUT_RATE, self._samples_sent
-        (packet,) = self._opus.encode(frame)
-        packet.pts = self._samples_sent
+        self._silent_packets = 0 if pcm else self._silent_packets + 1
+        if self._silent_packets <= SETTLING_PACKETS:
+            frame = av.AudioFrame("s16", "mono", PACKET_SAMPLES)
+            frame.planes[0].update(pcm.ljust(PACKET_BYTES, b"\0"))
+            frame.sample_rate, frame.pts = OUTPUT_RATE, self._samples_sent
+            (self._packet,) = self._opus.encode(frame)
+        self._packet.pts = self._samples_sent
         self._samples_sent += PACKET_SAMPLES
-        return packet
+        return self._packet
 
 
 async def listen(track: MediaStreamTrack, hear: Callable[[bytes], None]) -> None:
