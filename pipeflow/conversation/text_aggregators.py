@@ -1,7 +1,6 @@
 """Strategies that `LLMTextProcessor` uses to gather tokens into larger units."""
 
 from collections.abc import AsyncIterator
-from typing import NoReturn
 
 from attrs import define
 
@@ -38,14 +37,14 @@ class BaseTextAggregator:
         """Forget the held text, after an interruption."""
 
 
-class _NoUnits(AsyncIterator[Aggregation]):
-    """What most tokens give. A generator would cost more than splitting does: trio tracks each."""
-
-    def __anext__(self) -> NoReturn:
-        raise StopAsyncIteration
+async def _no_units() -> AsyncIterator[Aggregation]:
+    return
+    yield
 
 
-_NO_UNITS = _NoUnits()
+# What most tokens give. A new generator for each would cost more than splitting, as trio tracks
+# every one. This one is soon spent, and can then be iterated any number of times.
+_NO_UNITS = _no_units()
 
 
 class SimpleTextAggregator(BaseTextAggregator):

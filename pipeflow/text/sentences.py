@@ -26,22 +26,21 @@ class SentenceSplitter:
 
     _held: str = attrs.field(default="", init=False)
     _scanned: int = attrs.field(default=0, init=False)  # no piece ends before this index
-    _undecided: Stop | None = attrs.field(default=None, init=False)
+    _is_undecided: bool = attrs.field(default=False, init=False)  # about a stop at that index
 
     @property
     def at_possible_end(self) -> bool:
         """Whether the text ends in a stop that may well end a sentence, if nothing follows."""
-        return self._undecided is not None and self._undecided.could_end_text
+        return self._is_undecided and Stop(self._held, self._scanned).could_end_text
 
     def feed(self, text: str) -> list[str]:
         """Add text, and return the sentences that it completes."""
-        if (
-            self._undecided is None
-            and len(self._held) + len(text) < MAX_PIECE_LENGTH
-            and _BOUNDARY_MARKS.isdisjoint(text)
-        ):
-            self._held += text
-            return []
+        if not self._is_undecided:
+            held = self._held + text
+            if len(held) < MAX_PIECE_LENGTH and _BOUNDARY_MARKS.isdisjoint(text):
+                self._held = held
+                return []
+            self._scanned = len(self._held)
         pieces = []
         taken = 0
         while taken < len(text):
@@ -61,12 +60,12 @@ class SentenceSplitter:
 
     def reset(self) -> None:
         """Discard whatever is held."""
-        self._held, self._scanned, self._undecided = "", 0, None
+        self._held, self._scanned, self._is_undecided = "", 0, False
 
     def _find_end(self) -> int:
         """Return the length of the first complete piece, or 0 if there is none yet."""
         held = self._held
-        self._undecided = None
+        self._is_undecided = False
         while mark := compiled(_BOUNDARY_MARK).search(held, self._scanned):
             index = mark.start()
             if _inside_tag(held, index):
@@ -76,13 +75,13 @@ class SentenceSplitter:
                     return end
                 self._scanned = len(held) - len(held.lstrip())
             else:
-                stop = Stop.at(held, index)
-                verdict = stop.ends_sentence()
-                if verdict:
-                    return stop.end
-                if verdict is None:
-                    self._undecided = stop
+                # A stop can't be judged until something follows it.
+                stop = Stop(held, index) if index + 1 < len(held) else None
+                if stop is None or (ends_sentence := stop.ends_sentence()) is None:
+                    self._scanned, self._is_undecided = index, True
                     break
+                if ends_sentence:
+                    return stop.end
                 self._scanned = stop.end
         if len(held) < MAX_PIECE_LENGTH:
             return 0

@@ -5,9 +5,6 @@ changes a True or a False, which is why chunking makes no difference to the spli
 """
 
 import re
-from typing import Self
-
-import attrs
 
 from pipeflow.text import vocabulary
 from pipeflow.text.patterns import ALPHANUMERIC, CLOSING, EMOJI_RUN, HAN_AND_KANA, OPENING, compiled
@@ -35,59 +32,48 @@ _INITIALS = r"(?:[^\W\d_]{1,2}\.)+[^\W\d_]{1,2}"
 _OPENING_TIME = r"\s*(?:At|By|Around|After|Before|Until|From) [\d:]+ ?[ap]\.m"
 
 
-@attrs.define(eq=False, repr=False)
 class Stop:
-    """A run of stops, with the text around it."""
+    """A run of stops at `index` in `text`, which begins where the sentence does."""
 
-    _match: re.Match[str]
-    _before: str  # the sentence so far
-    _word: str  # the word that the stop is attached to, if any
-    _previous: str  # the word before that
-    _next_character: str
-    _is_full_stop: bool
-
-    @classmethod
-    def at(cls, text: str, index: int) -> Self:
-        """Read the stop at `index` in `text`, which begins where the sentence does."""
+    def __init__(self, text: str, index: int) -> None:
         match = compiled(_STOP).match(text, index)
         assert match is not None
-        before = text[:index]
-        *_, previous, token = "", "", *before.rsplit(None, 2)
-        word = "" if before[-1:].isspace() else compiled(_BEFORE_WORD).split(token)[-1].lstrip("'")
-        following = (match["word"] or match["after"])[:1]
-        return cls(match, before, word, previous, following, match["marks"] == ".")
-
-    @property
-    def end(self) -> int:
-        """The index after the stop and the quotes, brackets and emoji that go with it."""
-        return self._match.end("emoji")
+        # The index after the stop and the quotes, brackets and emoji that go with it.
+        self.end = match.end("emoji")
+        self._marks, self._closers, self._emoji, self._space, self._openers, word, after = (
+            match.groups()
+        )
+        self._next_word, self._after_next_word = word, after
+        self._next_character = (word or after)[:1]
+        self._is_full_stop = self._marks == "."
+        self._before = text[:index]  # the sentence so far
+        self._word = _last_word(self._before)  # the one that the stop is attached to, if any
 
     @property
     def could_end_text(self) -> bool:
         """Whether it would be a fair guess that the sentence is over, if nothing more came."""
-        if self._match["openers"] or self._next_character:
+        if self._openers or self._next_character:
             return False
         if self._is_full_stop and (self._follows_letter() or self._follows_ordinal()):
             return False
         return not self._introduces()
 
     def ends_sentence(self) -> bool | None:
-        match, following = self._match, self._next_character
+        marks, following = self._marks, self._next_character
         if not following:
             return None
         if following in ",;:、，" or self._introduces():
             return False
-        marks = match["marks"]
         if not _SURE_STOPS.isdisjoint(marks):
             # Japanese carries on after a quotation with a particle.
-            return not (match["closers"] and following in "とっ")
-        if not (match["space"] or match["emoji"] or following == "<"):
+            return not (self._closers and following in "とっ")
+        if not (self._space or self._emoji or following == "<"):
             return self._ends_without_space()
         if self._is_full_stop:
             return self._full_stop_ends_sentence()
         if marks[-1] in ".…":
             return self._ellipsis_ends_sentence()
-        return not (following.islower() and (match["closers"] or not self._before.islower()))
+        return not (following.islower() and (self._closers or not self._before.islower()))
 
     def _introduces(self) -> bool:
         """Whether what comes before the stop needs something after it."""
@@ -97,45 +83,47 @@ class Stop:
             return False
         if compiled(_LIST_NUMBER).fullmatch(self._before):
             return True
-        if self._word == "1" and self._previous.endswith(":"):
+        if self._word == "1" and self._previous_word().endswith(":"):
             return True
         return _listed(self._word, vocabulary.LEADING) and not self._follows_street()
 
     def _ends_without_space(self) -> bool:
         """Chinese and Japanese are sometimes typed with Western stops."""
-        if self._match["marks"][-1] == "…" or self._match["marks"].endswith(".."):
+        if self._marks[-1] == "…" or self._marks.endswith(".."):
             return False
         around = self._before[-1] + self._next_character
         return bool(re.fullmatch(f"[{HAN_AND_KANA}]{{2}}", around))
 
     def _ellipsis_ends_sentence(self) -> bool | None:
         if not self._next_character.isupper():
-            return "¿" in self._match["openers"]
+            return "¿" in self._openers
         return self._next_word_is_not(frozenset({"I"}))
 
     def _full_stop_ends_sentence(self) -> bool | None:
-        following = self._next_character
-        word = compiled(r"^[\d:]+(?=[ap]\.m)").sub("", self._word)  # "9a.m"
-        if self._match["openers"].endswith(("¿", "¡")):
+        following, word = self._next_character, self._word
+        if self._openers.endswith(("¿", "¡")):
             return True
-        if _listed(word, vocabulary.TRAILING):
-            if not following.isupper() or re.fullmatch(_OPENING_TIME, self._before):
+        if _may_be_short_form(word):
+            word = compiled(r"^[\d:]+(?=[ap]\.m)").sub("", word)  # "9a.m"
+            if _listed(word, vocabulary.TRAILING):
+                if not following.isupper() or re.fullmatch(_OPENING_TIME, self._before):
+                    return False
+                return self._next_word_is_not(vocabulary.AFTER_TIME)
+            if following.isupper() and self._follows_street():
+                return self._next_word_is_not(vocabulary.AFTER_STREET)
+            if following.isupper() and self._follows_label():
+                return True
+            if (
+                _listed(word, vocabulary.BEFORE_NAME)
+                or compiled(_INITIALS).fullmatch(word)
+                or self._follows_letter()
+                or self._follows_street()
+                or self._follows_ordinal()
+            ):
+                return self._next_word_opens_sentence()
+            is_before_number = following.isdigit() or following == "#"
+            if is_before_number and _listed(word, vocabulary.BEFORE_NUMBER):
                 return False
-            return self._next_word_is_not(vocabulary.AFTER_TIME)
-        if following.isupper() and self._follows_street():
-            return self._next_word_is_not(vocabulary.AFTER_STREET)
-        if following.isupper() and self._follows_label():
-            return True
-        if (
-            _listed(word, vocabulary.BEFORE_NAME)
-            or compiled(_INITIALS).fullmatch(word)
-            or self._follows_letter()
-            or self._follows_street()
-            or self._follows_ordinal()
-        ):
-            return self._next_word_opens_sentence()
-        if _listed(word, vocabulary.BEFORE_NUMBER) and (following.isdigit() or following == "#"):
-            return False
         if following.islower():
             return self._lower_case_opens_sentence()
         if word.isdigit() and len(word) <= 2:
@@ -143,14 +131,19 @@ class Stop:
         return True
 
     def _lower_case_opens_sentence(self) -> bool | None:
-        if self._match["closers"]:
+        if self._closers:
             return False
         # A short word may be an abbreviation that is not listed, unless nothing has capitals.
         if len(self._word) > 5 or (self._before.islower() and not self._word.isdigit()):
             return True
-        if not self._match["word"].islower():  # "iPhone"
+        if not self._next_word.islower():  # "iPhone"
             return True
-        return False if self._match["after"] else None
+        return False if self._after_next_word else None
+
+    def _previous_word(self) -> str:
+        """The one before the word that the stop is attached to."""
+        *_, previous, _ = "", "", *self._before.rsplit(None, 2)
+        return previous
 
     def _follows_letter(self) -> bool:
         # One Hangul or Han character is a whole word.
@@ -163,28 +156,40 @@ class Stop:
 
     def _follows_label(self) -> bool:
         """Tell "plan B." from an initial."""
-        return self._follows_letter() and self._previous.lower() in vocabulary.BEFORE_LETTER
+        return self._follows_letter() and self._previous_word().lower() in vocabulary.BEFORE_LETTER
 
     def _follows_ordinal(self) -> bool:
         return (
             self._word.isdigit()
             and len(self._word) <= 3
-            and _listed(self._previous, vocabulary.BEFORE_ORDINAL)
+            and _listed(self._previous_word(), vocabulary.BEFORE_ORDINAL)
             and "I am " not in self._before
         )
 
     def _next_word_opens_sentence(self) -> bool | None:
-        word, after = self._match["word"], self._match["after"]
+        word, after = self._next_word, self._after_next_word
         if not after:
             return None
         is_initial = len(word) == 1 and after == "."
         return word in vocabulary.OPENERS and not is_initial
 
     def _next_word_is_not(self, words: frozenset[str]) -> bool | None:
-        word = self._match["word"]
-        if self._match["after"]:
+        word = self._next_word
+        if self._after_next_word:
             return word not in words
         return None if any(other.startswith(word) for other in words) else True
+
+
+def _last_word(text: str) -> str:
+    if not text or text[-1].isspace():
+        return ""
+    token = text.rsplit(None, 1)[-1]
+    return token if token.isalpha() else compiled(_BEFORE_WORD).split(token)[-1].lstrip("'")
+
+
+def _may_be_short_form(word: str) -> bool:
+    """An abbreviation, an initial or an ordinal, whose stop may be part of it."""
+    return len(word) == 1 or not word.isalpha() or word.lower() in vocabulary.ABBREVIATIONS
 
 
 def _listed(word: str, words: frozenset[str]) -> bool:

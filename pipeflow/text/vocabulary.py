@@ -55,6 +55,9 @@ AFTER_STREET = (
     | AFTER_TIME
 )
 
+# Every abbreviation that may end a sentence, in lower case.
+ABBREVIATIONS = frozenset(map(str.lower, BEFORE_NAME | TRAILING | BEFORE_NUMBER | STREETS))
+
 # Words that a single letter labels.
 BEFORE_LETTER = _words("""
     plan option vitamin gate terminal section row seat building block zone lot group type grade
