@@ -1,7 +1,7 @@
 """Asserts on a sequence of frames, and explains a mismatch."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from types import EllipsisType
 
 from attrs import frozen
@@ -12,6 +12,8 @@ from pipeflow.testing.frames import FrameLog
 
 FrameTypes = type[Frame] | tuple[type[Frame], ...]
 Timed = tuple[float | None, Frame]
+# How many frames, and how many expectations, have been accounted for.
+Place = tuple[int, int]
 
 
 @frozen
@@ -77,42 +79,50 @@ def _all_match(frames: list[Timed], expected: Sequence[Expected]) -> bool:
 
 
 def _diff(frames: list[Timed], expected: Sequence[Expected]) -> Iterator[str]:
-    """The search takes quadratic time, so it is given only what lies between the matching ends."""
-    start = _count_matching(frames, expected)
-    tail = _count_matching(frames[start:][::-1], expected[start:][::-1])
-    end = len(frames) - tail
-    yield from (_line(" ", *each) for each in frames[:start])
-    yield from _fewest_edits(frames[start:end], expected[start : len(expected) - tail])
-    yield from (_line(" ", *each) for each in frames[end:])
+    came_from = _search(frames, expected)
+    place = got, wanted = max(came_from, key=sum)
+    lines = []
+    while place != (0, 0):
+        place, mark = came_from[place]
+        if mark == "-":
+            lines.append(_line(mark, *_as_timed(expected[place[1]])))
+        elif mark:
+            lines.append(_line(mark, *frames[place[0]]))
+    yield from reversed(lines)
+    if (got, wanted) != (len(frames), len(expected)):
+        yield "from here on, too much differs to line them up:"
+        yield from (_line("-", *_as_timed(each)) for each in expected[wanted:] if each is not ...)
+        yield from (_line("+", *each) for each in frames[got:])
 
 
-def _count_matching(frames: list[Timed], expected: Sequence[Expected]) -> int:
-    return sum(takewhile(bool, map(_matches, frames, expected)))
+def _search(frames: list[Timed], expected: Sequence[Expected]) -> dict[Place, tuple[Place, str]]:
+    """For each place reached, the step to it on the way that flags the fewest lines.
 
-
-def _fewest_edits(frames: list[Timed], expected: Sequence[Expected]) -> Iterator[str]:
-    # edits[g][w]: the fewest lines to flag between frames[g:] and expected[w:].
-    edits = [[0] * (len(expected) + 1) for _ in range(len(frames) + 1)]
-
-    def moves(got: int, wanted: int) -> Iterator[tuple[int, str, int, int]]:
+    Steps that flag nothing go first, so it strays only as far as the two differ. Where they have
+    little in common that would take quadratic time, so it gives up.
+    """
+    end, most_places = (len(frames), len(expected)), 100_000 + 50 * (len(frames) + len(expected))
+    came_from: dict[Place, tuple[Place, str]] = {}
+    steps = deque([((0, 0), "", (0, 0))])
+    while end not in came_from and len(came_from) < most_places:
+        before, mark, place = steps.popleft()
+        if place in came_from:
+            continue
+        came_from[place] = before, mark
+        got, wanted = place
         has_frame, has_wish = got < len(frames), wanted < len(expected)
-        is_wild = has_wish and expected[wanted] is ...
-        if has_frame and has_wish and not is_wild and _matches(frames[got], expected[wanted]):
-            yield edits[got + 1][wanted + 1], " ", 1, 1
-        if has_wish:
-            yield edits[got][wanted + 1] + (not is_wild), "" if is_wild else "-", 0, 1
-        if has_frame:
-            yield edits[got + 1][wanted] + (not is_wild), " " if is_wild else "+", 1, 0
-
-    for got in reversed(range(len(frames) + 1)):
-        for wanted in reversed(range(len(expected) + 1)):
-            edits[got][wanted] = min((move[0] for move in moves(got, wanted)), default=0)
-    got = wanted = 0
-    while move := min(moves(got, wanted), key=lambda move: move[0], default=None):
-        _, mark, frames_used, wishes_used = move
-        if mark:
-            yield _line(mark, *(frames[got] if frames_used else _as_timed(expected[wanted])))
-        got, wanted = got + frames_used, wanted + wishes_used
+        if has_wish and expected[wanted] is ...:
+            if has_frame:
+                steps.appendleft((place, " ", (got + 1, wanted)))
+            steps.appendleft((place, "", (got, wanted + 1)))
+        elif has_frame and has_wish and _matches(frames[got], expected[wanted]):
+            steps.appendleft((place, " ", (got + 1, wanted + 1)))
+        else:
+            if has_wish:
+                steps.append((place, "-", (got, wanted + 1)))
+            if has_frame:
+                steps.append((place, "+", (got + 1, wanted)))
+    return came_from
 
 
 def _as_timed(expected: Expected) -> tuple[float | None, object]:

@@ -46,3 +46,38 @@ async def test_a_mismatch_shows_a_diff_with_times():
 def test_an_expectation_that_could_never_match_is_refused():
     with pytest.raises(TypeError, match="got str"):
         assert_frames(FRAMES, ["a"])
+
+
+def flagged(actual, expected):
+    with pytest.raises(AssertionError) as caught:
+        assert_frames(actual, expected)
+    return [" ".join(line.split()) for line in str(caught.value).splitlines() if line[0] in "-+"]
+
+
+def test_a_long_run_of_unexpected_frames_leaves_the_rest_lined_up():
+    texts = [TextFrame(str(number)) for number in range(300)]
+    actual = [*texts[:9], *[Note()] * 300, *texts[9:]]
+    assert flagged(actual, [*texts, EndFrame]) == [
+        *["+ Note(value=None)"] * 300,
+        "- EndFrame",
+    ]
+
+
+class Counted(int):
+    comparisons = 0
+
+    def __eq__(self, other):
+        Counted.comparisons += 1
+        return int(self) == other
+
+
+@pytest.mark.parametrize("all_differ", [False, True])
+def test_explaining_a_mismatch_takes_work_in_step_with_its_length(all_differ):
+    def comparisons(length):
+        Counted.comparisons = 0
+        inner = [Note(n + length * all_differ) for n in range(1, length - 1)]
+        lines = flagged([Note(Counted(n)) for n in range(length)], [EndFrame, *inner, EndFrame])
+        assert len(lines) == (2 * length if all_differ else 4)
+        return Counted.comparisons
+
+    assert comparisons(1200) <= 2.1 * comparisons(600)
