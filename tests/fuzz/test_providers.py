@@ -23,7 +23,7 @@ from pipeflow.services.openai import OpenAIImageGenService, OpenAILLMService, Op
 from pipeflow.services.openai.realtime import OpenAIRealtimeService
 from pipeflow.services.openai.realtime.session import Session
 from pipeflow.services.requests import ServiceError, TokenUsage
-from pipeflow.services.wire import http
+from pipeflow.services.wire import pool
 from pipeflow.services.wire.messages import decode
 from pipeflow.services.wire.socket import Socket
 from pipeflow.testing import Pause, run_frames
@@ -257,7 +257,7 @@ async def find_a_call():
 async def test_an_answer_in_one_piece(ask, answer, autojump_clock, monkeypatch):
     outcomes = Outcomes(ServiceError)
     mock = httpx.MockTransport(lambda request: httpx.Response(200, content=text))
-    monkeypatch.setattr(http, "_new_client", lambda: httpx.AsyncClient(transport=mock))
+    monkeypatch.setattr(pool, "_new_client", lambda: httpx.AsyncClient(transport=mock))
     for text in altered(answer):
         with outcomes(text):
             await ask()

@@ -1,15 +1,19 @@
+import math
+
 import httpcore
 import httpx
+import pytest
 import trio
 from wire import KEY, http_server, sse
 
 from pipeflow import LLMContext, LLMContextFrame, LLMTextFrame, open_pipeline
 from pipeflow.services.openai import OpenAILLMService
-from pipeflow.services.wire import http
+from pipeflow.services.wire import http, pool
 
 ASK = LLMContextFrame(LLMContext([{"role": "user", "content": "Hi"}]))
 WORD = {"choices": [{"index": 0, "delta": {"content": "Hello"}}]}
 WHOLE = (WORD, {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}, "[DONE]")
+URL = httpx.URL("http://localhost")
 
 
 def llm_at(server):
@@ -91,12 +95,48 @@ async def test_a_request_does_no_more_work_for_other_calls_connections(monkeypat
     assert (len(set(looks)), server.connections) == (1, opened)
 
 
-async def test_connections_that_a_busy_moment_left_idle_are_closed(monkeypatch):
-    pool, url = await http._shared_pool(), httpx.URL("http://localhost")
-    async with pool.client_for(url) as latest, pool.client_for(url) as spare:
+async def test_connections_that_a_busy_moment_left_idle_are_closed(autojump_clock):
+    lend = pool.shared_pool().client_for
+    async with lend(URL) as latest, lend(URL) as spare:
         pass
-    async with pool.client_for(url) as client:
-        assert client is latest and not spare.is_closed
-    monkeypatch.setattr(http, "LONGEST_IDLE", 0)
-    async with pool.client_for(url):
-        assert spare.is_closed
+    for _ in range(3):
+        assert not spare.is_closed
+        await trio.sleep(25)
+        async with lend(URL) as client:
+            assert client is latest
+    assert spare.is_closed and not latest.is_closed
+
+
+@pytest.mark.parametrize("request_seconds", [0, 200])
+async def test_a_host_that_is_never_asked_again_is_let_go(autojump_clock, request_seconds):
+    shared = pool.shared_pool()
+    for _ in range(2):
+        async with shared.client_for(URL) as client:
+            await trio.sleep(request_seconds)
+        await trio.sleep(pool.LONGEST_IDLE + pool.SWEEP_EVERY + 1)
+        assert client.is_closed and shared.asked_at(URL) == -math.inf
+        assert trio.lowlevel.current_statistics().seconds_to_next_deadline == math.inf
+
+
+async def test_a_client_that_lost_its_connection_is_not_lent_ahead_of_one_that_has_its_own():
+    lend = pool.shared_pool().client_for
+    with pytest.raises(httpx.ReadError):
+        async with lend(URL) as lost:
+            async with lend(URL) as connected:
+                pass
+            raise httpx.ReadError("cut")
+    async with lend(URL) as client:
+        assert client is connected and lost.is_closed
+
+
+async def test_a_burst_of_first_requests_loads_the_certificates_in_one_thread(monkeypatch):
+    def tls():
+        in_trio.append(trio.lowlevel.in_trio_task())
+        return context
+
+    in_trio, context = [], pool.tls()
+    monkeypatch.setattr(pool, "tls", tls)
+    async with http_server(sse(*WHOLE)) as server, trio.open_nursery() as nursery:
+        for _ in range(20):
+            nursery.start_soon(llm_at(server).complete, ASK.context)
+    assert in_trio[0] is False and all(in_trio[1:])

@@ -1,83 +1,25 @@
-"""HTTP requests to providers, on connections that all of a process's calls share."""
+"""HTTP requests to providers, on connections that are open before they are needed."""
 
-import math
-from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, TypeVar
 
 import httpx
 import trio
 
-from pipeflow.services.wire.endpoint import Params, tls
+from pipeflow.services.wire.endpoint import Params
 from pipeflow.services.wire.hosted import HostedService
 from pipeflow.services.wire.messages import Json, decode, encode
+from pipeflow.services.wire.pool import LONGEST_IDLE, shared_pool
 
 T = TypeVar("T")
 
 # A host that has had no request for this long gets one, so that its connection stays open.
-KEEP_ALIVE = 30.0
-LONGEST_IDLE = 2 * KEEP_ALIVE
+KEEP_ALIVE = LONGEST_IDLE / 2
 # How long the end of a finished response may take, which lets its connection be used again.
 LAST_BYTES = 0.1
 LONGEST_REFUSAL = 16_384
 LONGEST_BODY = 64 << 20
-
-
-def _new_client() -> httpx.AsyncClient:
-    return httpx.AsyncClient(
-        verify=tls(),
-        limits=httpx.Limits(keepalive_expiry=LONGEST_IDLE),
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # calls share no state
-    )
-
-
-class _Pool:
-    """A client for each connection, since one goes through all that it has at every request."""
-
-    def __init__(self) -> None:
-        _new_client()  # the first loads certificates and modules
-        self.used_at: dict[bytes, float] = {}
-        # For each host, with the time at which each was given back. The latest is on the right.
-        self._idle = defaultdict[bytes, deque[tuple[httpx.AsyncClient, float]]](deque)
-
-    @asynccontextmanager
-    async def client_for(self, url: httpx.URL) -> AsyncIterator[httpx.AsyncClient]:
-        idle, now = self._idle[url.netloc], trio.current_time()
-        self.used_at[url.netloc] = now
-        while idle and idle[0][1] < now - LONGEST_IDLE:
-            await idle.popleft()[0].aclose()
-        client = idle.pop()[0] if idle else _new_client()
-        try:
-            yield client
-        except (trio.Cancelled, GeneratorExit):  # which have cost it its connection
-            await client.aclose()
-            raise
-        finally:
-            if not client.is_closed:
-                idle.append((client, trio.current_time()))
-
-    async def close_with_trio(self) -> None:
-        try:
-            await trio.sleep_forever()
-        finally:
-            with trio.move_on_after(1, shield=True), suppress(Exception):
-                for idle in self._idle.values():
-                    for client, _ in idle:
-                        await client.aclose()
-
-
-_pools = trio.lowlevel.RunVar[_Pool | None]("pipeflow_http_pool", None)
-
-
-async def _shared_pool() -> _Pool:
-    if (pool := _pools.get()) is None:
-        made = await trio.to_thread.run_sync(_Pool)
-        if (pool := _pools.get()) is None:  # or else another call got there first
-            _pools.set(pool := made)
-            trio.lowlevel.spawn_system_task(pool.close_with_trio)
-    return pool
 
 
 class HTTPService(HostedService):
@@ -85,17 +27,17 @@ class HTTPService(HostedService):
 
     def __init__(self, model: str, **options: Any) -> None:
         super().__init__(model, **options)
-        self._nap = trio.CancelScope()
+        self._nap = trio.CancelScope()  # cancelled to have `_keep_connected` connect at once
 
     async def setup(self) -> None:
         if not self.endpoint.missing_key:
             self.start_task(self._keep_connected, daemon=True)
 
     async def _keep_connected(self) -> None:
-        pool, url = await _shared_pool(), self.endpoint.base_url
+        pool, url = shared_pool(), self.endpoint.base_url
         while True:
             now = trio.current_time()
-            due = pool.used_at.get(url.netloc, -math.inf) + KEEP_ALIVE
+            due = pool.asked_at(url) + KEEP_ALIVE
             if due <= now or self._nap.cancel_called:
                 due = now + KEEP_ALIVE
                 with suppress(httpx.HTTPError):  # any answer will do; a request reports trouble
@@ -109,17 +51,15 @@ class HTTPService(HostedService):
         self, path: str, body: Json | None = None, params: Params | None = None, **form: Any
     ) -> AsyncIterator[httpx.Response]:
         """Send `body` as JSON, or httpx's `data` and `files` as a form. Trouble is explained."""
-        endpoint, pool = self.endpoint, await _shared_pool()
+        endpoint = self.endpoint
         headers = endpoint.headers()
         if body is not None:
             headers["content-type"], form["content"] = "application/json", encode(body)
-        url, timeout = (
-            endpoint.url(path, params),
-            httpx.Timeout(None, connect=endpoint.connect_timeout),
-        )
+        url = endpoint.url(path, params)
+        timeout = httpx.Timeout(None, connect=endpoint.connect_timeout)
         try:
             async with (
-                pool.client_for(url) as client,
+                shared_pool().client_for(url) as client,
                 aclosing(
                     await _post(client, url, headers=headers, timeout=timeout, **form)
                 ) as response,

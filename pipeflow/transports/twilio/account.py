@@ -14,8 +14,8 @@ import trio
 
 from pipeflow.services.requests import Backoff, ServiceError
 from pipeflow.services.wire.endpoint import API, Endpoint
-from pipeflow.services.wire.http import _shared_pool
 from pipeflow.services.wire.messages import Json, read_as
+from pipeflow.services.wire.pool import shared_pool
 from pipeflow.text.json_text import parse_json
 
 TIMEOUT = 4.0
@@ -103,7 +103,7 @@ class TwilioAccount:
     async def _attempt(
         self, method: str, path: str, fields: Mapping[str, str], may_repeat: bool
     ) -> dict[str, Any]:
-        endpoint, pool = self._endpoint, await _shared_pool()
+        endpoint, pool = self._endpoint, shared_pool()
         query, form = (fields, None) if method == "GET" else (None, fields)
         url = endpoint.url(f"/2010-04-01/Accounts/{self.sid}/{path}.json", query)
         try:  # only once, even if the connection breaks
