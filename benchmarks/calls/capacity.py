@@ -5,12 +5,15 @@ from attrs import frozen
 from benchmarks.calls.cost import PROVIDERS, TWILIO, trials
 from benchmarks.calls.tables import table
 from benchmarks.calls.trial import Setup, Trial, run_trial
+from pipeflow.server import Limits
 
 # Replies begin to be late at about this share of a core.
 FULL = 0.87
 MOST_TRIALS = 3
-# The search moves by at least this share of the load.
-LEAST_STEP = 0.06
+# A load that was aimed at a full core and failed is seldom too high by more than this leaves.
+NEAR_MISS = 0.88
+# As shares of the load: the least step up, and a gap to a failure that is not worth halving.
+LEAST_STEP, CLOSE_ENOUGH = 0.06, 0.04
 
 
 @frozen
@@ -38,9 +41,9 @@ def capacities(text: str = "") -> list[Capacity]:
 def _search(setup: Setup, loads: tuple[int, int]) -> tuple[Trial, int | None]:
     tried = [*trials(setup, loads)]
     if tried[-1].cpu_share < FULL / 2:  # too far off to aim from, since calls get cheaper in bulk
-        tried.append(run_trial(setup, next_load(tried)))
+        tried.append(run_trial(setup, _next_load(tried)))
     for _ in range(MOST_TRIALS):
-        if calls := next_load(tried):
+        if calls := _next_load(tried):
             tried.append(run_trial(setup, calls, cycles=2))
     held, failed_at = _bracket(tried)
     return held[-1], failed_at
@@ -53,7 +56,7 @@ def _bracket(tried: list[Trial]) -> tuple[list[Trial], int | None]:
     return held, min((each.calls for each in tried if each.calls > held[-1].calls), default=None)
 
 
-def next_load(tried: list[Trial]) -> int | None:
+def _next_load(tried: list[Trial]) -> int | None:
     """Where the line through the two largest loads held fills the core, short of any failure."""
     held, failed_at = _bracket(tried)
     best = held[-1]
@@ -63,10 +66,10 @@ def next_load(tried: list[Trial]) -> int | None:
     step = max(round(LEAST_STEP * best.calls), 1)
     aim = best.calls + max(round((FULL - best.cpu_share) / slope), step)
     if failed_at is None:
-        return aim
-    if failed_at - best.calls <= 1.5 * step:
+        return min(aim, Limits().calls) if best.calls < Limits().calls else None
+    if failed_at - best.calls <= max(CLOSE_ENOUGH * best.calls, 1):
         return None
-    return min(aim, max((best.calls + failed_at) // 2, round(0.88 * failed_at)))
+    return min(aim, max((best.calls + failed_at) // 2, round(NEAR_MISS * failed_at)))
 
 
 def capacity_table(rows: list[Capacity]) -> str:
@@ -78,4 +81,6 @@ def capacity_table(rows: list[Capacity]) -> str:
     for row in rows:
         lines.append([row.name, *cells("pipeflow", row.ours, row.ours_failed_at)])
         lines.append(["", *cells("Pipecat", row.theirs, row.theirs_failed_at)])
-    return table(["", "", "Calls held", "Not held", "CPU ms per call-second", "MB a call"], lines)
+    return table(
+        ["Route", "Library", "Calls held", "Not held", "CPU ms per call-second", "MB a call"], lines
+    )

@@ -16,23 +16,23 @@ class Route:
     ours: Setup
     theirs: Setup | None
     # The larger is one that Pipecat can hold.
-    loads: tuple[int, int] = (3, 30)
+    loads: tuple[int, int] = (2, 20)
 
 
-def _on_both(name: str, *setup: object, loads: tuple[int, int] = (3, 30)) -> Route:
+def _on_both(name: str, *setup: object, loads: tuple[int, int] = (2, 20)) -> Route:
     return Route(name, Setup("pipeflow", *setup), Setup("pipecat", *setup), loads)
 
 
 TWILIO = _on_both("Twilio")
-PROVIDERS = _on_both("Twilio, with STT and TTS on sockets", Twilio, ("providers",), loads=(2, 20))
+PROVIDERS = _on_both("Twilio, with STT and TTS on sockets", Twilio, ("providers",))
 ROUTES = (
     TWILIO,
     PROVIDERS,
     # Pipecat has no server of its own: it is always on uvicorn.
     Route("Twilio, ASGI on uvicorn", Setup("pipeflow", Twilio, ("uvicorn",)), TWILIO.theirs),
     Route("Twilio, ASGI on hypercorn", Setup("pipeflow", Twilio, ("hypercorn",)), None),
-    Route("The browser page", Setup("pipeflow", Page), None, (2, 20)),
-    _on_both("Pipecat's client", PipecatClient, loads=(2, 20)),
+    Route("The browser page", Setup("pipeflow", Page), None),
+    _on_both("Pipecat's client", PipecatClient),
     _on_both("WebRTC", WebRTC, ("webrtc",), loads=(1, 10)),
 )
 
@@ -67,9 +67,8 @@ def trials(setup: Setup | None, loads: tuple[int, int]) -> list[Trial]:
 
 def cost_table(rows: list[Cost]) -> str:
     def cpu(trials: list[Trial]) -> str:
-        # A server that fell behind did less work than it was given.
         return " / ".join(
-            f"{each.cpu_ms_per_call_second:.1f}{'' if each.replies_are_whole else ' (overloaded)'}"
+            f"{each.cpu_ms_per_call_second:.1f}{' (overloaded)' * each.fell_behind}"
             for each in trials
         )
 

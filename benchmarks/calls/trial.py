@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import uvloop
 from attrs import frozen
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from benchmarks.calls.callers import CYCLE, PHRASE, Caller, Turn, Twilio
 
@@ -23,6 +23,7 @@ from benchmarks.calls.callers import CYCLE, PHRASE, Caller, Turn, Twilio
 # when the last of them begins, every moment is like the same moment of any later cycle.
 FIRST_PHRASE, SPREAD, WARM_UP_SHORTFALL = 0.5, 7.0, 1.3
 REPLY, EARLIEST_REPLY, LATEST_REPLY = 4.0, 0.4, 0.7
+MAY_MISS, SATURATED = 0.01, 0.97
 # Callers take turns within a packet's time, as unrelated calls do.
 PHASES = 10
 
@@ -51,14 +52,21 @@ class Trial:
         return 1000 * self.cpu_share / self.calls
 
     @property
-    def is_held(self) -> bool:
-        """Every phrase got its whole reply, and 99% of them in time and with no gap."""
+    def fell_behind(self) -> bool:
+        """Then it did less work than it was given, and its cost is too low."""
+        return not self.replies_are_whole or self.cpu_share > SATURATED
+
+    @property
+    def share_missed(self) -> float:
+        """Of replies, those that were late or had a gap. One that is short or early spoils all."""
+        if not self.replies_are_whole or self.delays[0] < EARLIEST_REPLY:
+            return 1.0
         late = sum(each > LATEST_REPLY for each in self.delays)
-        return (
-            self.replies_are_whole
-            and self.delays[0] >= EARLIEST_REPLY
-            and max(late / len(self.delays), self.share_that_ran_dry) <= 0.01
-        )
+        return max(late / len(self.delays), self.share_that_ran_dry)
+
+    @property
+    def is_held(self) -> bool:
+        return self.share_missed <= MAY_MISS
 
 
 def run_trial(setup: Setup, calls: int, cycles: int = 1) -> Trial:
@@ -73,8 +81,7 @@ def run_trial(setup: Setup, calls: int, cycles: int = 1) -> Trial:
         trial = uvloop.run(_place_calls(setup.caller, calls, cycles, server, port))
     print(
         f"{setup.library} {setup.caller.__name__} {' '.join(setup.options)}: {calls} calls, "
-        f"{trial.cpu_share:.0%} of a core, slowest reply {trial.delays[-1]:.2f} s, "
-        f"{'held' if trial.is_held else 'not held'}",
+        f"{trial.cpu_share:.0%} of a core, slowest reply {trial.delays[-1]:.2f} s",
         file=sys.stderr,
     )
     return trial
@@ -127,7 +134,7 @@ def _is_listening(port: int) -> bool:
 async def _place_calls(
     dialect: type[Caller], calls: int, cycles: int, server: psutil.Process, port: int
 ) -> Trial:
-    idle_bytes = server.memory_info().rss
+    idle_mb = server.memory_info().rss / 1e6
     starts = [FIRST_PHRASE + SPREAD * number / calls for number in range(calls)]
     callers = [dialect(start) for start in starts]
     for caller in callers:
@@ -138,17 +145,26 @@ async def _place_calls(
     try:
         await asyncio.sleep(max(starts[-1] - WARM_UP_SHORTFALL, FIRST_PHRASE + PHRASE + 1))
         began, cpu_before = time.monotonic(), _cpu_seconds(server)
-        await asyncio.sleep(cycles * CYCLE)
-        ended, cpu = time.monotonic(), _cpu_seconds(server) - cpu_before
-        mb = (server.memory_info().rss - idle_bytes) / 1e6
+        for cycle in range(1, cycles + 1):
+            await asyncio.sleep(began + cycle * CYCLE - time.monotonic())
+            cpu, mb = _cpu_seconds(server) - cpu_before, server.memory_info().rss / 1e6 - idle_mb
+            trial = _judge(callers, began, cpu, mb)
+            if trial.share_missed * cycle > MAY_MISS * cycles:  # no later cycle can make up for it
+                break
         for task in filter(asyncio.Task.done, tasks):
-            raise RuntimeError("a call ended") from task.exception()
+            with suppress(ConnectionClosed):  # a call that was dropped lacks its replies
+                task.result()
     finally:
         gc.unfreeze()
         server.suspend()  # or it would report every hang-up
         for task in tasks:
             task.cancel()
         await asyncio.gather(*(each.hang_up() for each in callers))
+    return trial
+
+
+def _judge(callers: list[Caller], began: float, cpu: float, mb: float) -> Trial:
+    calls, ended = len(callers), time.monotonic()
 
     def turns_reaching(age: float) -> list[Turn]:
         turns = (turn for caller in callers for turn in caller.turns)
