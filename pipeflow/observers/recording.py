@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import wave
 from collections import deque
 from collections.abc import Callable
@@ -14,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from pipeflow.audio.pcm import SAMPLE_WIDTH, check_format
-from pipeflow.bridge import run_blocking
-from pipeflow.frames import ErrorFrame, InputAudioRawFrame, StartFrame
+from pipeflow.frames import InputAudioRawFrame, StartFrame
+from pipeflow.observers.disk import MOST_WAITING, DiskFile, owner_only, why_stopped
 from pipeflow.observers.stereo import Piece, Stereo
 from pipeflow.runtime.courier import Courier
 from pipeflow.runtime.observer import CallObserver, FramePushed
@@ -26,16 +25,8 @@ if TYPE_CHECKING:
 __all__ = ["RecordingObserver"]
 
 WRITE_EVERY = 1.0
-# Input that comes faster than real time is written once there are this many bytes of it.
-MOST_WAITING = 1 << 20
-# Seconds that the disk may take over one write.
-SLOWEST_WRITE = 30.0
 # The header counts bytes in 32 bits, which some readers take to be signed.
 LARGEST_PART = 2**31 - 1024
-# Not shared with other work, which a disk that hangs would leave with no threads.
-DISK_THREADS = 16
-
-_threads = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("pipeflow_disk_threads", None)
 
 
 class RecordingObserver(CallObserver):
@@ -82,13 +73,13 @@ class RecordingObserver(CallObserver):
         if output:
             self._played = _Played(output, now, self._stereo.heard.append)
         file = _WavFile(self._path, rate, self.paths)
-        Courier(self.pipeline._run, type(self).__name__).post(partial(self._record, file))
+        Courier(self._run, type(self).__name__).post(partial(self._record, file))
 
     async def _record(self, file: "_WavFile") -> None:
-        assert self.pipeline is not None and self._stereo is not None
-        run = self.pipeline._run
+        assert self._stereo is not None
+        run = self._run
         try:
-            await _on_disk(file.write, b"")
+            await file.write(b"")
             while True:
                 self._nap = trio.move_on_after(WRITE_EVERY if self._waiting <= MOST_WAITING else 0)
                 with self._nap:
@@ -96,26 +87,16 @@ class RecordingObserver(CallObserver):
                 now, self._waiting = trio.current_time() - self._began, 0
                 heard_until = self._played.settle() if self._played else now
                 if run.finished.is_set():
-                    return await _on_disk(file.finish, self._stereo.finish(now))
+                    return await file.write(self._stereo.finish(now), is_last=True)
                 if audio := self._stereo.take(now, heard_until):
-                    await _on_disk(file.write, audio)
+                    await file.write(audio)
         except Exception as error:
-            cause = getattr(error, "strerror", None) or error
-            problem = f"stopped recording to {self._path}: {cause}"
-            run.report(ErrorFrame(problem, exception=error, stage=type(self).__name__))
+            self._report(why_stopped(self._path, error), error)
         finally:
             self._stereo = None
             if self._played:
                 self._played.detach()
             file.abandon()
-
-
-async def _on_disk(write: Callable[[bytes], None], audio: bytes) -> None:
-    if (threads := _threads.get()) is None:
-        _threads.set(threads := trio.CapacityLimiter(DISK_THREADS))
-    with trio.move_on_after(SLOWEST_WRITE):
-        return await run_blocking(partial(write, audio), threads)
-    raise TimeoutError(f"the disk took over {SLOWEST_WRITE:g} s to answer")
 
 
 class _Played:
@@ -166,47 +147,33 @@ class _Played:
         self._due_until = -math.inf
 
 
-class _WavFile:
-    """Valid after every write. All but `abandon` wait for the disk."""
+class _WavFile(DiskFile):
+    """Valid after every write."""
 
     def __init__(self, path: Path, sample_rate: int, paths: list[Path]) -> None:
+        super().__init__()
         self._path, self._sample_rate, self._paths = path, sample_rate, paths
         self._opened = ExitStack()
         self._room = 0
-        self._is_closed = False
-        self._lock = threading.Lock()
 
-    def write(self, audio: bytes) -> None:
-        with self._lock:
-            while not self._is_closed and (audio or not self._paths):
-                if not self._room:
-                    self._begin_part()
-                fitting, audio = audio[: self._room], audio[self._room :]
-                self._wav.writeframes(fitting)  # and then the header, so it never claims too much
-                self._file.flush()
-                self._room -= len(fitting)
-
-    def finish(self, audio: bytes) -> None:
-        self.write(audio)
-        self._close()
-
-    def abandon(self) -> None:
-        """Close in the background, after any write that is stuck."""
-        if not self._is_closed:
-            trio.lowlevel.start_thread_soon(self._close, lambda _: None)
+    def _write(self, audio: bytes) -> None:
+        while audio or not self._paths:
+            if not self._room:
+                self._begin_part()
+            fitting, audio = audio[: self._room], audio[self._room :]
+            self._wav.writeframes(fitting)  # and then the header, so it never claims too much
+            self._file.flush()
+            self._room -= len(fitting)
 
     def _close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            self._opened.close()
+        self._opened.close()
 
     def _begin_part(self) -> None:
         self._opened.close()
         path = self._path
         if self._paths:
             path = path.with_stem(f"{path.stem}.part{len(self._paths) + 1}")
-        private = partial(os.open, mode=0o600)
-        self._file = self._opened.enter_context(open(path, "xb", opener=private))  # noqa: SIM115
+        self._file = self._opened.enter_context(open(path, "xb", opener=owner_only))  # noqa: SIM115
         self._paths.append(path)
         self._wav = self._opened.enter_context(wave.open(self._file, "wb"))  # noqa: SIM115
         self._wav.setparams((2, SAMPLE_WIDTH, self._sample_rate, 0, "NONE", ""))

@@ -41,7 +41,12 @@ class CallObserver(BaseObserver):
     """An observer with the state of one call. Those that it `needs` are added ahead of it."""
 
     needs: tuple[BaseObserver, ...] = ()
+    # Both are set before it is shown a frame.
     pipeline: "Pipeline | None" = None
+    _run: "Run"
+
+    def _report(self, problem: str, error: Exception) -> None:
+        self._run.report(ErrorFrame(problem, exception=error, stage=type(self).__name__))
 
 
 class Observers:
@@ -54,7 +59,7 @@ class Observers:
         self._reported: set[tuple[int, type]] = set()
         for observer in observers:
             if isinstance(observer, CallObserver):
-                observer.pipeline = run.stages[0].processor.pipeline
+                observer.pipeline, observer._run = run.stages[0].processor.pipeline, run
             is_async = inspect.iscoroutinefunction(observer.on_push_frame)
             courier = Courier(run, type(observer).__name__) if is_async else None
             self._observers.append((observer, courier))

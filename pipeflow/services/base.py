@@ -1,7 +1,7 @@
 """What every service shares: settings, time limits, retries, trouble and measurements."""
 
 import math
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar, TypeVar
 
@@ -12,6 +12,7 @@ from pipeflow.conversation.floor import Floor
 from pipeflow.frames import FrameDirection, MetricsFrame, ServiceCallFrame, TTSSpeakFrame
 from pipeflow.runtime.errors import logger, not_a
 from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.runtime.tap import UNTAPPED, Listener, tapped
 from pipeflow.services.requests import (
     Backoff,
     NoAnswerError,
@@ -112,7 +113,8 @@ class Service(FrameProcessor):
         while True:
             call = self._new_call(trio.current_time(), request.usage)
             try:
-                return await self._attempt(request, call, measures)
+                with tapped(self, request) if measures else UNTAPPED as listeners:
+                    return await self._attempt(request, call, measures, listeners)
             except ServiceError as error:
                 self._note_trouble(error)
                 now = trio.current_time()
@@ -148,7 +150,13 @@ class Service(FrameProcessor):
         logger.warning("%s: %s; trying again in %g s", self.name, error, delay)
         await trio.sleep(delay)
 
-    async def _attempt(self, request: Request[T], call: ServiceCallFrame, measures: bool) -> None:
+    async def _attempt(
+        self,
+        request: Request[T],
+        call: ServiceCallFrame,
+        measures: bool,
+        listeners: Sequence[Listener],
+    ) -> None:
         tokens, seconds, now = None, self.timeout, trio.current_time
         try:
             with trio.move_on_after(seconds) as limit:
@@ -161,6 +169,8 @@ class Service(FrameProcessor):
                             limit.deadline = math.inf  # waiting for later stages is not a stall
                             if call.ttfb is None:
                                 self._note_first_result(call, measures=measures)
+                            for listen in listeners:
+                                listen(result)
                             await request.take(result)
                         seconds = self.stall_timeout
                         limit.deadline = now() + seconds

@@ -18,7 +18,7 @@ from pipeflow import (
     PipelineError,
     open_pipeline,
 )
-from pipeflow.observers import recording
+from pipeflow.observers import disk, recording
 from pipeflow.observers.recording import RecordingObserver
 from pipeflow.testing import ScriptedLLM, ScriptedSTT, ScriptedTTS, simulate_call, speech
 from pipeflow.testing.clock import on_virtual_clock
@@ -361,7 +361,7 @@ def test_a_full_disk_costs_the_rest_of_the_recording_and_not_the_call(path):
 async def test_a_disk_that_hangs_holds_up_nothing(path, monkeypatch):
     disk_is_back = threading.Event()
     monkeypatch.setattr(wave.Wave_write, "writeframes", lambda *_: disk_is_back.wait(30))
-    monkeypatch.setattr(recording, "SLOWEST_WRITE", 0.2)
+    monkeypatch.setattr(disk, "SLOWEST_WRITE", 0.2)
     errors, observer = [], RecordingObserver(path)
     try:
         async with open_pipeline([Microphone(), Carrier()], observers=[observer]) as pipeline:

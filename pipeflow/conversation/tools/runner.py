@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from pipeflow.frames.messages import Message, Tool
 from pipeflow.functions.tools import FunctionTool, Handler, ToolError
 from pipeflow.runtime.errors import logger
 from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.runtime.tap import Listener, tapped
 
 __all__ = ["Round", "ToolCall", "ToolRunner", "lone"]
 
@@ -72,6 +73,7 @@ class _Running:
     wishes: Wishes = field(factory=Wishes)
     scope: trio.CancelScope = field(factory=trio.CancelScope)
     finished: trio.Event = field(factory=trio.Event)
+    listeners: Sequence[Listener] = ()  # of what it says, and then of its result and wishes
 
     def store(self, result: Any) -> None:
         messages, at = self.round.context.messages, self.position
@@ -166,7 +168,10 @@ class ToolRunner:
                 await host.push_frame(
                     FunctionCallInProgressFrame(call.name, call.id, call.arguments)
                 )
-                result = await self._result_of(running)
+                with tapped(host, call) as running.listeners:
+                    result = await self._result_of(running)
+                    for listen in running.listeners:
+                        listen((result, running.wishes))
         finally:
             if not running.is_stored:
                 running.store(result)
@@ -225,6 +230,8 @@ class ToolRunner:
         return result
 
     async def _say(self, running: _Running, text: str) -> bool:
+        for listen in running.listeners:
+            listen(text)
         await trio.lowlevel.checkpoint()
         if self._host.interruption_pending or not self._may_speak():
             return False

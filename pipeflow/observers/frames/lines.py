@@ -11,6 +11,7 @@ from cattrs import BaseValidationError, Converter, transform_error
 FORMAT, VERSION = "pipeflow-frames", 1
 
 Role = Literal["input", "stt", "user", "llm", "realtime", "tts", "output", "summarizer", "other"]
+Operation = Literal["llm", "tts", "tool", "summary", "verdict"]
 
 
 @frozen
@@ -47,7 +48,7 @@ class Began:
     t: float
     id: int
     stage: int
-    operation: Literal["llm", "tts", "tool", "summary", "verdict"]
+    operation: Operation
     asked: str = ""  # tells it from the stage's other requests
 
 

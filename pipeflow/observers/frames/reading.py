@@ -7,8 +7,8 @@ from attrs import define, field
 
 from pipeflow.observers.frames.lines import (
     Began,
-    Ended,
     Gave,
+    Line,
     Noted,
     Pushed,
     Stage,
@@ -73,7 +73,7 @@ class _Reader:
         # For each TTS, a sentence that has had no request, so any audio is from the phrase cache.
         self._unasked: dict[int | None, Attempt] = {}
 
-    def take(self, line: Pushed | Began | Gave | Ended | Noted) -> None:
+    def take(self, line: Line) -> None:
         recording = self._recording
         recording.duration = max(recording.duration, line.t)
         if isinstance(line, Began):

@@ -1,9 +1,7 @@
 """The observer: turns each push into a line, and hands the lines to a thread that writes them."""
 
 import os
-import threading
 from contextvars import ContextVar
-from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,6 @@ import trio
 
 from pipeflow.conversation.floor import Floor
 from pipeflow.frames import (
-    ErrorFrame,
     Frame,
     FrameDirection,
     HeardFrame,
@@ -20,10 +17,10 @@ from pipeflow.frames import (
     LLMContextFrame,
     TurnDelayFrame,
 )
+from pipeflow.observers.disk import MOST_WAITING, DiskFile, owner_only, why_stopped
 from pipeflow.observers.frames.contents import contents, declared
 from pipeflow.observers.frames.lines import FORMAT, VERSION, Header, Line, Noted, Pushed, encode
 from pipeflow.observers.frames.taps import Taps, stage_of
-from pipeflow.observers.recording import MOST_WAITING, _on_disk
 from pipeflow.runtime.courier import Courier
 from pipeflow.runtime.delay import DelayMeter
 from pipeflow.runtime.observer import CallObserver, FramePushed
@@ -54,7 +51,7 @@ class FrameRecorder(CallObserver):
         self._waiting = bytearray()
         self._news, self._nap = trio.Event(), trio.CancelScope()
         self._numbers: dict[int, int] = {}
-        self._taps = Taps(self._write, lambda: trio.current_time() - self._began)
+        self._taps = Taps(self._write, self._now)
         self._meter = DelayMeter(lambda delay: self._write_frame(delay, None))
         self._output: Any = None
         self._latency = self._audio = 0.0
@@ -65,7 +62,7 @@ class FrameRecorder(CallObserver):
         if not self._is_recording:
             return
         frame, source = pushed.frame, pushed.source
-        if not (_is_passed_on(frame) or isinstance(frame, (HeardFrame, TurnDelayFrame))):
+        if not (_was_recorded(frame) or isinstance(frame, (HeardFrame, TurnDelayFrame))):
             self._note(frame, source, pushed.direction)
         if isinstance(frame, DelayMeter.handles):
             self._meter.on_push_frame(pushed)
@@ -83,7 +80,10 @@ class FrameRecorder(CallObserver):
             self._taps.attach(number, processor, stage.role)
         self._taps.attach_floor(floor := Floor.of(processors[0]))
         self._output = floor.output
-        Courier(self.pipeline._run, type(self).__name__).post(self._record)
+        Courier(self._run, type(self).__name__).post(self._record)
+
+    def _now(self) -> float:
+        return trio.current_time() - self._began
 
     def _note(self, frame: Frame, source: FrameProcessor | None, direction: FrameDirection) -> None:
         if isinstance(frame, InputAudioRawFrame):
@@ -98,19 +98,19 @@ class FrameRecorder(CallObserver):
     def _note_latency(self, latency: float) -> None:
         if abs(latency - self._latency) >= LEAST_CHANGE_OF_LATENCY:
             self._latency = latency
-            self._write(Noted(trio.current_time() - self._began, "latency", latency))
+            self._write(Noted(self._now(), "latency", latency))
 
     def _count_audio(self, frame: InputAudioRawFrame, source: FrameProcessor | None) -> None:
         if source is None or hasattr(source, "push_audio"):  # not a later stage's filtered copy
             self._audio += frame.duration
         if self._audio >= AUDIO_PER_LINE:
-            now, stage = trio.current_time() - self._began, self._numbers.get(id(source))
-            self._write(Pushed(now, "InputAudioRawFrame", stage, {"audio": round(self._audio, 6)}))
+            stage, fields = self._numbers.get(id(source)), {"audio": round(self._audio, 6)}
+            self._write(Pushed(self._now(), "InputAudioRawFrame", stage, fields))
             self._audio = 0.0
 
     def _write_frame(self, frame: Frame, source: object, *, upstream: bool = False) -> None:
         name, own_name = declared(frame)[0], type(frame).__name__
-        now, stage = trio.current_time() - self._began, self._numbers.get(id(source))
+        now, stage = self._now(), self._numbers.get(id(source))
         subclass, within = "" if own_name == name else own_name, self._taps.current_request
         self._write(Pushed(now, name, stage, contents(frame), subclass, upstream, within))
 
@@ -128,13 +128,12 @@ class FrameRecorder(CallObserver):
             self._nap.cancel()
 
     async def _record(self) -> None:
-        assert self.pipeline is not None
-        run, file = self.pipeline._run, _File(self.path)
+        run, file = self._run, _File(self.path)
         try:
             while self._is_recording:
                 is_last = run.finished.is_set()
                 lines, self._waiting, self._news = bytes(self._waiting), bytearray(), trio.Event()
-                await _on_disk(file.finish if is_last else file.write, lines)
+                await file.write(lines, is_last=is_last)
                 if is_last:
                     return
                 await self._news.wait()  # the call's last frame is a line too
@@ -148,44 +147,31 @@ class FrameRecorder(CallObserver):
             file.abandon()
 
     def _give_up(self, error: Exception) -> None:
-        assert self.pipeline is not None
         if self._is_recording:
             self._is_recording, self._waiting = False, bytearray()
-            problem = f"stopped recording to {self.path}: {getattr(error, 'strerror', '') or error}"
-            self.pipeline._run.report(ErrorFrame(problem, False, error, type(self).__name__))
+            self._report(why_stopped(self.path, error), error)
 
 
-def _is_passed_on(frame: Frame) -> bool:
-    """By identity, so that a stage's changed copy of a frame is recorded."""
+def _was_recorded(frame: Frame) -> bool:
+    """Whether a stage only passes on the very frame that it was given, and no changed copy."""
     work = current_work.get()
     is_in_hand = work is not None and work.frame is frame and not work.in_background
     return is_in_hand and not hasattr(frame, "carrier")  # the runtime announces those only once
 
 
-class _File:
+class _File(DiskFile):
     """Unbuffered, so that a line outlives the process once it has been written."""
 
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self._path = path
         self._file: FileIO | None = None
-        self._lock = threading.Lock()
 
-    def write(self, lines: bytes) -> None:
-        with self._lock:
-            self._file = self._file or FileIO(self._path, "x", opener=partial(os.open, mode=0o600))
-            while lines:
-                lines = lines[self._file.write(lines) :]
-
-    def finish(self, lines: bytes) -> None:
-        self.write(lines)
-        self._close()
-
-    def abandon(self) -> None:
-        """Close in the background, after any write that is stuck."""
-        if not (self._file and self._file.closed):
-            trio.lowlevel.start_thread_soon(self._close, lambda _: None)
+    def _write(self, lines: bytes) -> None:
+        self._file = self._file or FileIO(self._path, "x", opener=owner_only)
+        while lines:
+            lines = lines[self._file.write(lines) :]
 
     def _close(self) -> None:
-        with self._lock:
-            if self._file:
-                self._file.close()
+        if self._file:
+            self._file.close()

@@ -1,22 +1,26 @@
-"""Follows what frames don't show: each attempt at a request, each tool's run, and holds.
+"""Writes the lines for what frames don't show: each attempt at a request, a tool's run, a hold.
 
-Methods are wrapped on this call's own stages, so a call that isn't recorded pays nothing.
-Services are known by what they offer, since observers and services don't import each other.
+Services and tools report their work to a tap. The turn detector's judge, the summarizer and the
+floor have their methods wrapped instead, on this call's own objects, and mypy checks those names.
+Observers and services don't import each other, so a service is known by its `operation`.
 """
 
 import itertools
 import json
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import trio
 
 from pipeflow.conversation.floor import Draft, Floor
 from pipeflow.conversation.hearing import ReplyOutput
+from pipeflow.conversation.judging import Judge
 from pipeflow.conversation.summaries import ContextSummarizer
 from pipeflow.conversation.tools.calls import ToolCall, as_content
+from pipeflow.conversation.tools.context import Wishes
+from pipeflow.conversation.user import LLMUserAggregator
 from pipeflow.frames.messages import Message, text_of
 from pipeflow.observers.frames.lines import (
     Began,
@@ -25,6 +29,7 @@ from pipeflow.observers.frames.lines import (
     Gave,
     Line,
     Noted,
+    Operation,
     Returned,
     Role,
     Stage,
@@ -32,26 +37,34 @@ from pipeflow.observers.frames.lines import (
     as_json,
 )
 from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.runtime.tap import Listener, add_tap
 
-_ROLES: dict[str, Role] = {
-    "push_audio": "input",
-    "push_transcript": "stt",
-    "wasted_requests": "user",
-    "synthesize": "tts",
-    "take_over_from": "llm",
-}
+if TYPE_CHECKING:
+    from pipeflow.services.llm import LLMService
+    from pipeflow.services.tts import TTSService
+    from pipeflow.services.tts.speech import Sound, Speech
+
+_ROLE_OF_SERVICE: dict[str, Role] = {"transcribe": "stt", "chat": "llm", "synthesize": "tts"}
 
 
 def stage_of(processor: FrameProcessor) -> Stage:
-    roles = (role for method, role in _ROLES.items() if hasattr(processor, method))
-    role: Role = next(roles, "other")
-    if isinstance(processor, ReplyOutput | ContextSummarizer):
-        role = "output" if isinstance(processor, ReplyOutput) else "summarizer"
-    if role == "llm" and not processor.allows_pauses:
-        role = "realtime"
+    role = _role_of(processor)
     if role == "tts" and (by_word := getattr(processor, "by_word", None)) is not None:
         return Stage(processor.name, role, "words" if by_word else "stream")
     return Stage(processor.name, role)
+
+
+def _role_of(processor: FrameProcessor) -> Role:
+    if isinstance(processor, LLMUserAggregator):
+        return "user"
+    if isinstance(processor, ContextSummarizer):
+        return "summarizer"
+    if isinstance(processor, ReplyOutput):
+        return "output"
+    if hasattr(processor, "push_audio"):
+        return "input"
+    role = _ROLE_OF_SERVICE.get(str(getattr(processor, "operation", "")), "other")
+    return "realtime" if role == "llm" and not processor.allows_pauses else role
 
 
 def question_in(messages: list[Message]) -> str:
@@ -71,7 +84,6 @@ class Taps:
         self._write, self._now = write, now
         self._ids = itertools.count(1)
         self._requests: dict[trio.lowlevel.Task, int] = {}
-        self._tools: dict[object, int] = {}
 
     @property
     def current_request(self) -> int | None:
@@ -79,42 +91,97 @@ class Taps:
             return self._requests.get(trio.lowlevel.current_task())
         return None
 
-    def attach(self, number: int, processor: Any, role: Role) -> None:
-        if role == "llm":
-            _wrap(processor, "_attempt", self._llm_attempt, number, processor)
+    def attach(self, number: int, processor: FrameProcessor, role: Role) -> None:
         if role in ("llm", "realtime"):
-            _wrap(processor._runner, "_result_of", self._tool, number)
-            _wrap(processor._runner, "_say", self._tool_says)
+            add_tap(processor, partial(self._of_llm, number, cast("LLMService", processor), role))
         elif role == "tts":
-            _wrap(processor, "_attempt", self._tts_attempt, number, processor)
-        elif role == "user":
-            _wrap(processor._judge, "_ask", self._verdict, number)
-            _wrap(processor._judge, "_tell", self._judged)
-        elif role == "summarizer":
-            _wrap(processor, "_summarize_oldest", self._summary, number)
-            _wrap(processor, "_replace", self._summarized)
+            add_tap(processor, partial(self._of_tts, number, cast("TTSService", processor)))
+        elif isinstance(processor, LLMUserAggregator):
+            self._wrap_judge(number, processor._judge)
+        elif isinstance(processor, ContextSummarizer):
+            self._wrap_summarizer(number, processor)
 
     def attach_floor(self, floor: Floor) -> None:
-        _wrap(floor, "hold", self._holding, "hold")
-        _wrap(floor, "release", self._holding, "release")
+        def noting(what: Any, change: Callable[[object], None], holder: object) -> None:
+            if not isinstance(holder, Draft):
+                self._write(Noted(self._now(), what))
+            change(holder)
+
+        floor.hold = partial(noting, "hold", floor.hold)  # type: ignore[method-assign]
+        floor.release = partial(noting, "release", floor.release)  # type: ignore[method-assign]
 
     def follow_draft(self, draft: Draft) -> None:
         draft.on_confirm.append(lambda: self._write(Noted(self._now(), "draft_confirmed")))
         draft.on_discard.append(lambda: self._write(Noted(self._now(), "draft_discarded")))
 
-    def _holding(self, what: Any, change: Callable[[object], None], holder: object) -> None:
-        if not isinstance(holder, Draft):
-            self._write(Noted(self._now(), what))
-        change(holder)
+    def _of_llm(
+        self, stage: int, llm: "LLMService", role: Role, work: object
+    ) -> AbstractContextManager[Listener] | None:
+        if isinstance(work, ToolCall):
+            signature = signature_of(work)
+            return self._request(stage, "tool", lambda: signature, _from_tool)
+        if role == "realtime" or llm._context is None:
+            return None
+        question = question_in(llm._context.messages)
+        return self._request(stage, "llm", lambda: question, _from_llm)
+
+    def _of_tts(
+        self, stage: int, tts: "TTSService", speech: "Speech"
+    ) -> AbstractContextManager[Listener]:
+        return self._request(stage, "tts", lambda: speech._utterance.text, partial(_from_tts, tts))
+
+    def _wrap_judge(self, stage: int, judge: Judge) -> None:
+        ask, tell = judge._ask, judge._tell
+
+        async def asking(text: str, audio: bytes) -> None:
+            with self._request(stage, "verdict", lambda: text):
+                await ask(text, audio)
+
+        def telling(text: str, is_finished: bool) -> None:
+            self._give(is_finished=is_finished)
+            tell(text, is_finished)
+
+        judge._ask, judge._tell = asking, telling  # type: ignore[method-assign]
+
+    def _wrap_summarizer(self, stage: int, summarizer: ContextSummarizer) -> None:
+        summarize, replace = summarizer._summarize_oldest, summarizer._replace
+
+        async def summarizing() -> bool:
+            with self._request(stage, "summary", str):
+                return await summarize()
+
+        def replacing(earlier: str, old: list[Message], summary: str) -> bool:
+            self._give(text=summary)
+            return replace(earlier, old, summary)
+
+        summarizer._summarize_oldest = summarizing  # type: ignore[method-assign]
+        summarizer._replace = replacing  # type: ignore[method-assign]
+
+    def _give(self, **fields: Any) -> None:
+        if id := self.current_request:
+            self._write(Gave(self._now(), id, **fields))
 
     @contextmanager
-    def _request(self, stage: int, operation: Any, asked: Callable[[], str]) -> Iterator[int]:
+    def _request(
+        self,
+        stage: int,
+        operation: Operation,
+        asked: Callable[[], str],
+        fields_of: Callable[[Any], dict[str, Any]] = dict,
+    ) -> Iterator[Listener]:
+        """`asked` may grow meanwhile. `fields_of` says what the `Gave` line of a result holds."""
         task, first = trio.lowlevel.current_task(), asked()
         id = self._requests[task] = next(self._ids)
+
+        def listen(result: object) -> None:
+            # A task that a tool left behind may speak after the tool has ended.
+            if self._requests.get(task) == id and (fields := fields_of(result)):
+                self._write(Gave(self._now(), id, **fields))
+
         self._write(Began(self._now(), id, stage, operation, first))
         was_cut, trouble = True, None
         try:
-            yield id
+            yield listen
             was_cut = False
         except Exception as error:
             was_cut, trouble = False, _trouble_of(error)
@@ -124,96 +191,37 @@ class Taps:
             grown = asked() if asked() != first else None
             self._write(Ended(self._now(), id, was_cut, trouble, grown))
 
-    async def _llm_attempt(
-        self, stage: int, llm: Any, attempt: Any, request: Any, call: object, measures: bool
-    ) -> Any:
-        if not measures:  # no part of the conversation
-            return await attempt(request, call, measures)
-        question = question_in(llm._context.messages)
-        with self._request(stage, "llm", lambda: question) as id:
-            return await attempt(_Overheard(request, partial(self._wrote, id)), call, measures)
 
-    def _wrote(self, id: int, piece: object) -> None:
-        if isinstance(piece, ToolCall):
-            arguments, extra = as_json(piece.arguments), as_json(piece.extra)
-            call = Called(piece.name, arguments, piece.id, piece.is_garbled, extra)
-            self._write(Gave(self._now(), id, call=call))
-        elif isinstance(piece, str):
-            self._write(Gave(self._now(), id, text=piece))
-
-    async def _tts_attempt(
-        self, stage: int, tts: Any, attempt: Any, request: Any, call: object, measures: bool
-    ) -> Any:
-        if not measures:  # it only fills the cache
-            return await attempt(request, call, measures)
-        with self._request(stage, "tts", lambda: request._utterance.text) as id:
-            return await attempt(_Overheard(request, partial(self._spoke, id, tts)), call, measures)
-
-    def _spoke(self, id: int, tts: Any, sound: Any) -> None:
-        if isinstance(sound, bytes | bytearray | memoryview):
-            self._write(Gave(self._now(), id, audio=len(sound) / 2 / tts.sample_rate))
-        else:
-            self._write(Gave(self._now(), id, word=(sound.word, float(sound.end))))
-
-    async def _tool(self, stage: int, run: Callable[[Any], Awaitable[Any]], running: Any) -> Any:
-        signature = signature_of(running.call)
-        with self._request(stage, "tool", lambda: signature) as self._tools[running]:
-            try:
-                result = await run(running)
-            finally:
-                id = self._tools.pop(running)
-            wishes, tools = running.wishes, running.wishes.tools
-            names = tools and [t["function"]["name"] for t in tools if t["type"] == "function"]
-            returned = Returned(
-                as_json(json.loads(as_content([result]))[0]),
-                *(wishes.skips_follow_up, wishes.end_reason, wishes.instructions, names),
-            )
-            self._write(Gave(self._now(), id, returned=returned))
-            return result
-
-    async def _tool_says(self, say: Any, running: object, text: str) -> Any:
-        if id := self._tools.get(running):
-            self._write(Gave(self._now(), id, text=text))
-        return await say(running, text)
-
-    async def _verdict(self, stage: int, ask: Any, text: str, audio: bytes) -> None:
-        with self._request(stage, "verdict", lambda: text):
-            await ask(text, audio)
-
-    def _judged(self, tell: Callable[[str, bool], None], text: str, is_finished: bool) -> None:
-        if id := self.current_request:
-            self._write(Gave(self._now(), id, is_finished=is_finished))
-        tell(text, is_finished)
-
-    async def _summary(self, stage: int, summarize: Callable[[], Awaitable[bool]]) -> bool:
-        with self._request(stage, "summary", str):
-            return await summarize()
-
-    def _summarized(self, replace: Any, earlier: str, old: object, summary: str) -> Any:
-        self._wrote(self._requests[trio.lowlevel.current_task()], summary)
-        return replace(earlier, old, summary)
+def _from_llm(piece: object) -> dict[str, Any]:
+    if isinstance(piece, ToolCall):
+        arguments, extra = as_json(piece.arguments), as_json(piece.extra)
+        return {"call": Called(piece.name, arguments, piece.id, piece.is_garbled, extra)}
+    return {"text": piece} if isinstance(piece, str) else {}
 
 
-class _Overheard:
-    """A service's request, with a listener to its results."""
-
-    def __init__(self, request: Any, listener: Callable[[Any], None]) -> None:
-        self._request, self._listener = request, listener
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._request, name)
-
-    async def take(self, result: object) -> None:
-        self._listener(result)
-        await self._request.take(result)
+def _from_tts(tts: "TTSService", sound: "Sound") -> dict[str, Any]:
+    if isinstance(sound, bytes | bytearray | memoryview):
+        return {"audio": len(sound) / 2 / tts.sample_rate}
+    return {"word": (sound.word, float(sound.end))}
 
 
-def _wrap(owner: object, method: str, wrapper: Callable[..., Any], *arguments: Any) -> None:
-    setattr(owner, method, partial(wrapper, *arguments, getattr(owner, method)))
+def _from_tool(event: str | tuple[Any, Wishes]) -> dict[str, Any]:
+    """What it says to the caller, or at last its result and its wishes."""
+    if not isinstance(event, tuple):
+        return {"text": event}
+    result, wishes = event
+    shown, tools = as_json(json.loads(as_content([result]))[0]), wishes.tools
+    functions = [each["function"]["name"] for each in tools or () if each["type"] == "function"]
+    names = None if tools is None else functions
+    returned = Returned(
+        shown, wishes.skips_follow_up, wishes.end_reason, wishes.instructions, names
+    )
+    return {"returned": returned}
 
 
 def _trouble_of(error: Any) -> Trouble:
     """Only a `ServiceError` has had keys taken out of its text."""
-    if any(each.__module__ == "pipeflow.services.requests" for each in type(error).__mro__):
+    own = (each for each in type(error).__mro__ if each.__module__.startswith("pipeflow."))
+    if any(each.__name__ == "ServiceError" for each in own):
         return Trouble(str(error), bool(error.fatal), bool(error.transient), error.retry_after)
     return Trouble(f"the provider raised {type(error).__name__}")

@@ -24,7 +24,7 @@ from pipeflow import (
     TTSAudioRawFrame,
     open_pipeline,
 )
-from pipeflow.observers import recording
+from pipeflow.observers import disk
 from pipeflow.observers.frames import FrameRecorder, recorder
 from pipeflow.observers.frames.lines import Pushed
 from pipeflow.observers.frames.reading import read_recording
@@ -164,8 +164,8 @@ async def test_lines_do_not_pile_up_without_limit(path):
 
 async def test_a_disk_that_hangs_holds_up_nothing(path, monkeypatch):
     disk_is_back, last = threading.Event(), Probe()
-    monkeypatch.setattr(recorder._File, "write", lambda *_: disk_is_back.wait(30))
-    monkeypatch.setattr(recording, "SLOWEST_WRITE", 0.2)
+    monkeypatch.setattr(recorder._File, "_write", lambda *_: disk_is_back.wait(30))
+    monkeypatch.setattr(disk, "SLOWEST_WRITE", 0.2)
     try:
         (error,) = await record(path, [TextFrame("x") for _ in range(100)], [last])
     finally:
