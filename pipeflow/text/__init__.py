@@ -1,1 +1,1 @@
-"""Text on its way to speech: sentences, words and what can be said aloud."""
+"""Logic on plain text: sentences, words, what can be said aloud, what a caller means, JSON."""

@@ -4,6 +4,7 @@ import re
 from difflib import SequenceMatcher
 from enum import Enum, auto
 
+from pipeflow.text.vocabulary import word_set
 from pipeflow.text.words import split_words
 
 
@@ -13,11 +14,7 @@ class Intent(Enum):
     ECHO = auto()  # these are the bot's own words
 
 
-def _set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
-_OBJECTIONS = _set("no nope not stop wait don't sorry hold hang")
+_OBJECTIONS = word_set("no nope not stop wait don't sorry hold hang")
 _ASSENTS = r"m+-?h+m+|mm+ hm+|uh[- ]?huh|yes|yeah|yep|yup|ok|okay|sure|all ?right|right|good|great"
 # In Japanese and Chinese each character counts as a word.
 _MURMURS = r"m+|h+m+|a+h+a?|o+h+|u+h+|u+m+|erm?|wow|cool|nice|i see|got it|go on|う ん|え え|嗯"
@@ -30,7 +27,7 @@ _WITHOUT_PUNCTUATION = re.compile(r"(?s)\w(?:.*\w)?")
 _QUESTION_MARKS = "?？؟"
 _SENTENCE_END = re.compile(r"(?<=[.!?؟])\s+|(?<=[。！？])")
 
-_LEADS_ON = _set(
+_LEADS_ON = word_set(
     "and but or because if although unless whether than um umm uh uhh er erm the a an my your our "
     "their of to for with from at about into is are was were i i'm i'd i'll it's"
 )

@@ -36,3 +36,6 @@ TAG = rf"{_TAG_NAME}(?:{_ATTRIBUTES}|\s*+/?)>"
 UNFINISHED_TAG = rf"{_TAG_NAME}{_ATTRIBUTES}\Z"
 # The second half of a markdown link. A URL may hold one level of brackets.
 LINK_TARGET = r"(?<=\])\((?:[^()\s]|\([^()\s]*+\))*(?: \"[^\"()]*+\")?\)"
+SILENT = f"{TAG}|{LINK_TARGET}"  # markup that is not spoken
+# Punctuation, combining marks and markup that belong to the letter before them.
+ATTACHED = rf"(?:{SILENT}|_|[^\w\s{OPENING}$€£¥₹])*"

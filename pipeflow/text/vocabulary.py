@@ -5,12 +5,12 @@ in lower case it is an ordinary word.
 """
 
 
-def _words(text: str) -> frozenset[str]:
+def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Abbreviations that introduce something, so a sentence never ends with them.
-LEADING = _words("""
+LEADING = word_set("""
     mr mrs Ms mx messrs dr drs Prof Rev Hon Fr Gen Col Maj Capt Lt Sgt Cpl Pvt Cmdr Adm Gov Sen Rep
     Pres Supt Det Insp Atty Asst Mt e.g i.e vs cf viz approx incl excl esp attn a.k.a
     sra srta sres dra lic Ing Arq Dña profa avda Av ej p.ej aprox EE
@@ -20,25 +20,25 @@ LEADING = _words("""
 """)
 
 # Abbreviations that may end a sentence but often come before a name: "St. Louis", "Apt. B".
-BEFORE_NAME = _words("""
+BEFORE_NAME = word_set("""
     st ste Ft sr jr prof Co corp bros dept univ assn natl intl Apt bldg rm ave blvd rd ln hwy Ct
     mon tue tues Wed thu thur thurs fri Sat Sun ud uds UU
 """)
 
 # Abbreviations that follow what they belong to, so a capital after them starts a sentence.
-TRAILING = _words("""
+TRAILING = word_set("""
     a.m p.m etc inc ltd llc esq al min mins hr hrs sec secs mo yr yrs oz lb lbs ft sq mi pt qt gal
     tsp tbsp pkg misc usw ecc enz mio mrd std руб коп тыс млн т.д т.п др
 """)
 
 # Words that are abbreviations when a number follows: "No. 5", "Jan. 15".
-BEFORE_NUMBER = _words("""
+BEFORE_NUMBER = word_set("""
     no nos nr núm num nº fig figs vol ch chap art para pp pg pág ext tel ref acct apt rte est max
     avg ver ed eq Rs abs str стр кв jan feb mar apr jun jul aug sep sept oct nov dec okt dez
 """)
 
 # Capitalised words that go on from a time of day: "9 a.m. Monday", "5 p.m. Eastern".
-AFTER_TIME = _words("""
+AFTER_TIME = word_set("""
     Monday Tuesday Wednesday Thursday Friday Saturday Sunday Mondays Tuesdays Wednesdays Thursdays
     Fridays Saturdays Sundays Mon Tue Tues Wed Thu Thurs Fri Sat Sun January February March April
     June July August September October November December Eastern Central Mountain Pacific
@@ -46,9 +46,9 @@ AFTER_TIME = _words("""
 """)
 
 # The ends of street names, and the capitalised words that go on from them or from "East St.".
-STREETS = _words("St Dr Ave Blvd Rd Ln Ct Hwy Pkwy Pl Sq")
+STREETS = word_set("St Dr Ave Blvd Rd Ln Ct Hwy Pkwy Pl Sq")
 AFTER_STREET = (
-    _words("""
+    word_set("""
     N S E W NE NW SE SW North South East West Suite Ste Apt Apartment Unit Floor Building Bldg
     Station Bridge Exit Louis Paul Petersburg John Johns Mary James George Charles Joseph
 """)
@@ -59,23 +59,23 @@ AFTER_STREET = (
 ABBREVIATIONS = frozenset(map(str.lower, BEFORE_NAME | TRAILING | BEFORE_NUMBER | STREETS))
 
 # Words that a single letter labels.
-BEFORE_LETTER = _words("""
+BEFORE_LETTER = word_set("""
     plan option vitamin gate terminal section row seat building block zone lot group type grade
     size level wing platform unit suite apartment concourse part form letter
 """)
 
 # German writes an ordinal as a number and a stop, and capitalises the noun after it.
-BEFORE_ORDINAL = _words("""
+BEFORE_ORDINAL = word_set("""
     am im vom zum zur beim ins der die das den dem des ihr ihre ihren ihrem ihrer sein seine seinen
     seinem mein meine meinen meinem unser unsere unserem jeden jeder jedes
 """)
-AFTER_ORDINAL = _words("""
+AFTER_ORDINAL = word_set("""
     Januar Jänner Februar März April Mai Juni Juli August September Oktober November Dezember
     Stock Etage Klasse Jahrhundert Quartal
 """)
 
 # Words that often open a sentence and are seldom names.
-OPENERS = _words("""
+OPENERS = word_set("""
     A About After All Also Although An And Another Any Anything Are As At Be Because Before Both
     Bring But By Call Can Check Could Did Didn Do Does Doesn Don Each Either Enjoy Even Every
     Everything Feel Finally First For From Give Had Has Have He Her Here His How However I If In Is

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Iterator
 
-from pipeflow.text.words import WordAligner, estimate_word_ends, split_words
+from pipeflow.text.alignment import WordAligner
+from pipeflow.text.words import estimate_word_ends, split_words
 
 
 class SpokenSentence:

@@ -1,4 +1,10 @@
-"""The base class of text to speech."""
+"""The base class of text to speech.
+
+A reply leaves as `TTSStartedFrame`, its sentences, and `TTSStoppedFrame`. Each sentence is first
+announced as a `TTSTextFrame`, then come its audio and word timings, then `TTSSentenceEndFrame`:
+from these the output works out which words were heard. *Fixed* text, that of a `TTSSpeakFrame` or
+the apology, is likely to be said again, so its sound is cached.
+"""
 
 from collections.abc import Hashable
 from contextlib import aclosing
@@ -38,6 +44,8 @@ from pipeflow.text.sentences import SentenceSplitter
 from pipeflow.text.speakable import speakable
 from pipeflow.text.words import join_phrases
 
+_NEVER_SPOKEN = (UserTextFrame, TTSTextFrame)
+
 
 class TTSService(Service):
     """A provider writes `synthesize`. Text is gathered into sentences and cleaned up here."""
@@ -48,7 +56,7 @@ class TTSService(Service):
         *(LLMFullResponseStartFrame, LLMFullResponseEndFrame),
     )
     speaks = True
-    ignores: FrameTypes = (UserTextFrame, TTSTextFrame)
+    ignores: FrameTypes = _NEVER_SPOKEN
 
     def __init__(self, *, sample_rate: int = 24_000, **options: Any) -> None:
         super().__init__(**options)
@@ -93,12 +101,12 @@ class TTSService(Service):
         elif isinstance(frame, TTSSpeakFrame):
             end = Floor.of(self).protect(self) if frame.uninterruptible and self.pipeline else None
             await self._say(frame.text)
-            return await self.push_frame(end) if end else None
+            if end:
+                await self.push_frame(end)
+            return
         elif isinstance(frame, TTSUpdateSettingsFrame):
             await self._apply_settings(frame.settings)
-        elif direction is FrameDirection.UPSTREAM or isinstance(
-            frame, UserTextFrame | TTSTextFrame
-        ):
+        elif direction is FrameDirection.UPSTREAM or isinstance(frame, _NEVER_SPOKEN):
             pass
         elif isinstance(frame, TextFrame):
             if not self._pieces.in_response:
@@ -186,7 +194,8 @@ class TTSService(Service):
         key, sounds = self._cache_key(utterance.text), list[Sound]()
         async with aclosing(self._sounds_of(utterance)) as results:
             async for result in results:
-                sounds += [result] if isinstance(result, Sound) else []
+                if isinstance(result, Sound):
+                    sounds.append(result)
                 yield result
         has_audio = any(each for each in sounds if isinstance(each, bytes))
         if has_audio and key == self._cache_key(utterance.text):  # the voice is still the same

@@ -9,7 +9,7 @@ from attrs import frozen
 
 from pipeflow.frames import Frame, TTSAudioRawFrame, TTSWordTimingFrame
 from pipeflow.services.requests import Request, Results, ServiceError
-from pipeflow.text.words import WordAligner
+from pipeflow.text.alignment import WordAligner
 
 # Audio this far past the last timed word may hold words that have not been reported.
 UNTIMED = 0.4
