@@ -132,12 +132,16 @@ async def _run(
     assert not nursery.cancel_scope.cancel_called, f"the agent hung for {PATIENCE:g} s"
     if phone and len(call.transfers) > len(phone.transfers):
         raise AssertionError(f"the Phone has no outcome for transfer {len(phone.transfers) + 1}")
-    for processor in caller.pipeline.processors:
-        if isinstance(processor, LLMContextAggregator):
-            call.messages = snapshot(processor.context)
+    call.messages = final_messages(caller.pipeline)
     call.heard, call.end_reason = output.replies, transport.end_reason
     call.duration = seconds_since(began)
     return call
+
+
+def final_messages(pipeline: Pipeline) -> list[Message]:
+    """Those of the last aggregator's context."""
+    aggregators = [each for each in pipeline.processors if isinstance(each, LLMContextAggregator)]
+    return snapshot(aggregators[-1].context) if aggregators else []
 
 
 async def _take_turns(lines: Iterable[str], caller: Caller) -> None:
@@ -150,6 +154,8 @@ async def _take_turns(lines: Iterable[str], caller: Caller) -> None:
 
 @frozen
 class StandIns:
+    """Set in `stand_in_for`, it swaps the services of any pipeline that the agent opens."""
+
     by_kind: dict[Any, FrameProcessor | None]
 
     def covers(self, processor: FrameProcessor) -> bool:

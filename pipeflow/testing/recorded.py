@@ -1,4 +1,9 @@
-"""Services that do what a recording says that theirs did, on the real base classes."""
+"""Services that do what a recording says that theirs did, on the real base classes.
+
+A recording has an *attempt* for each request that a stage made: what was asked, each result with
+its time, and how it ended. A stand-in looks its request up on its `Tape` and plays that attempt
+back. One that an interruption *cut* has no proper end, so it serves only if the replay cuts it too.
+"""
 
 import math
 from collections import deque
@@ -85,6 +90,12 @@ class Tape:
                 transient=trouble.transient,
                 retry_after=trouble.retry_after,
             )
+
+    async def first_result(self, attempt: Attempt | None, host: FrameProcessor) -> Gave | None:
+        if attempt:
+            async with aclosing(self.play(attempt, host, trio.current_time())) as results:
+                return await anext(results, None)
+        return None
 
 
 async def _sleep_until(deadline: float) -> None:
@@ -208,12 +219,10 @@ class RecordedSummaries:
         self.tape, self._host = Tape(), host
 
     async def complete(self, context: LLMContext) -> str:
-        tape = self.tape
-        if attempt := tape.take("summary", lambda a: bool(a.events or a.trouble or a.was_cut)):
-            async with aclosing(tape.play(attempt, self._host, trio.current_time())) as results:
-                async for result in results:
-                    return result.text or ""
-        await tape.miss("a summary")
+        attempt = self.tape.take("summary", lambda a: bool(a.events or a.trouble or a.was_cut))
+        if result := await self.tape.first_result(attempt, self._host):
+            return result.text or ""
+        await self.tape.miss("a summary")
 
 
 class RecordedDetector(TurnDetector):
@@ -223,11 +232,9 @@ class RecordedDetector(TurnDetector):
         self.tape, self._host = Tape(), host
 
     async def is_finished(self, text: str, audio: bytes) -> bool:
-        tape = self.tape
-        if attempt := tape.take("verdict", lambda each: each.asked == text):
-            async with aclosing(tape.play(attempt, self._host, trio.current_time())) as results:
-                async for result in results:
-                    return bool(result.is_finished)
+        attempt = self.tape.take("verdict", lambda each: each.asked == text)
+        if result := await self.tape.first_result(attempt, self._host):
+            return bool(result.is_finished)
         return bool(super().is_finished(text, audio))
 
 

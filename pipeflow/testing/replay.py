@@ -1,4 +1,9 @@
-"""Puts an unchanged `agent(transport)` through a call that `FrameRecorder` recorded."""
+"""Puts an unchanged `agent(transport)` through a call that `FrameRecorder` recorded.
+
+Only what came from outside is played back: the frames of the caller and the STT at their recorded
+times, and the answers of other providers and of tools when the agent asks for them again (see
+`recorded`). Everything else is the agent's own work, done afresh.
+"""
 
 import math
 import os
@@ -49,7 +54,6 @@ _FROM_STT = (
     *("TranscriptionFrame", "InterimTranscriptionFrame", "STTStartedFrame", "STTStoppedFrame"),
     "TTSSpeakFrame",  # its apology
 )
-
 _MEASUREMENTS = ("ServiceCallFrame", "MetricsFrame")
 # Frames this close, with nothing between them, came before any stage could act on the first.
 TOGETHER = 0.001

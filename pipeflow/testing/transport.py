@@ -48,13 +48,11 @@ class SimulatedOutput(BaseOutputTransport):
 
     async def write_audio(self, audio: bytes) -> None:
         self._audio += audio
-        starts = max(self._audio_ends, trio.current_time())
-        self._audio_ends = starts + len(audio) / 2 / self.sample_rate
+        self._audio_ends = self._next_audio_starts() + len(audio) / 2 / self.sample_rate
         self._note_reply()
 
     async def clear_audio(self, unheard: float) -> None:
-        unplayed = len(speech.silence(max(self._audio_ends - trio.current_time(), 0)))
-        del self._audio[max(len(self._audio) - unplayed, 0) :]
+        del self._audio[self._bytes_played() :]
         self._audio_ends = 0.0
         if not self.in_reply:  # or else it is only being held
             self.end_reply()
@@ -77,6 +75,13 @@ class SimulatedOutput(BaseOutputTransport):
         self.end_reply()
         self.news.set()
 
+    def _next_audio_starts(self) -> float:
+        return max(self._audio_ends, trio.current_time())
+
+    def _bytes_played(self) -> int:
+        unplayed = speech.silence(self._next_audio_starts() - trio.current_time())
+        return max(len(self._audio) - len(unplayed), 0)
+
     def _note_reply(self) -> None:
         if self.replying_since is None:
             self.replying_since = trio.current_time()
@@ -84,8 +89,7 @@ class SimulatedOutput(BaseOutputTransport):
             self.news = trio.Event()
 
     def end_reply(self) -> None:
-        unplayed = len(speech.silence(max(self._audio_ends - trio.current_time(), 0)))
-        played = max(len(self._audio) - unplayed, 0)
+        played = self._bytes_played()
         if words := speech.words_in(self._audio[:played]) or "".join(self._text).strip():
             self.replies.append(words)
         del self._audio[:played]

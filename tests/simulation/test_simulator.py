@@ -140,3 +140,10 @@ def test_a_users_own_agent_needs_no_keys_and_its_own_fault_is_found():
     check_calls(users_agent(), range(50))
     with pytest.raises(BrokenPromiseError, match="lost the caller's"):
         check_calls(users_agent(Impatient))
+
+
+@pytest.mark.parametrize("name", ["_ALLOW_DETERMINISTIC_SCHEDULING", "_r"])
+def test_a_trio_whose_scheduler_cannot_be_seeded_is_named(name, monkeypatch):
+    monkeypatch.delattr(f"trio._core._run.{name}")
+    with pytest.raises(RuntimeError, match=f"scheduler of trio {trio.__version__}"):
+        check_calls(users_agent())

@@ -37,7 +37,7 @@ from pipeflow.testing import (
 from pipeflow.testing.simulator import current_seed
 from pipeflow.testing.simulator.facts import Facts
 from pipeflow.testing.simulator.providers import AnyLLM, any_stt, any_tts
-from pipeflow.testing.simulator.runs import _scheduled_by
+from pipeflow.testing.simulator.runs import scheduled_by
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ async def varied_call_and_its_replay(seed, path):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_an_unchanged_agent_does_the_same_again(seed, path):
-    with _scheduled_by(seed):
+    with scheduled_by(seed):
         call, replay = trio.run(varied_call_and_its_replay, seed, path, clock=MockClock())
     assert outcome(replay) == outcome(call)
 

@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from random import Random
+from unittest import mock
 
 import trio
-import trio._core._run as scheduler
 from trio.testing import MockClock
 
-from pipeflow.conversation.aggregator import LLMContextAggregator
 from pipeflow.runtime.errors import logger
 from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.runtime.wiring import stand_in_for
@@ -19,13 +18,13 @@ from pipeflow.services.llm import LLMService, ToolCall
 from pipeflow.services.stt import BaseSTTService
 from pipeflow.services.tts import TTSService
 from pipeflow.testing.caller import Caller
-from pipeflow.testing.calls import PATIENCE, Agent, StandIns
+from pipeflow.testing.calls import PATIENCE, Agent, StandIns, final_messages
 from pipeflow.testing.clock import on_virtual_clock
+from pipeflow.testing.simulator.ear import Ear
 from pipeflow.testing.simulator.facts import Facts
-from pipeflow.testing.simulator.line import Ear
 from pipeflow.testing.simulator.promises import broken_promises
 from pipeflow.testing.simulator.providers import AnyLLM, any_stt, any_tts
-from pipeflow.testing.simulator.script import Script
+from pipeflow.testing.simulator.script import AnyScript
 from pipeflow.testing.simulator.watching import watch
 from pipeflow.testing.transport import SimulatedInput
 from pipeflow.transports.base import Transport
@@ -50,7 +49,7 @@ def check_calls(
     """
     for seed in seeds:
         facts = Facts(Random(seed))
-        with _scheduled_by(seed), _without_logs():
+        with scheduled_by(seed), _without_logs():
             call = partial(_call, agent, seed, facts, tool_calls)
             pipeline = trio.run(on_virtual_clock, call, clock=MockClock())
         if problems := list(broken_promises(facts, pipeline)):
@@ -58,16 +57,23 @@ def check_calls(
 
 
 @contextmanager
-def _scheduled_by(seed: int) -> Iterator[None]:
-    """trio shuffles the tasks that are ready. These two names are its hook for seeding that."""
-    was, state = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
-    vars(scheduler)["_ALLOW_DETERMINISTIC_SCHEDULING"] = True
-    scheduler._r.seed(seed)
-    try:
+def scheduled_by(seed: int) -> Iterator[None]:
+    """Decide the order in which trio runs the tasks that are ready.
+
+    trio has no public way. Its own plugin for Hypothesis sets these two names, for good.
+    """
+    seeded = mock.patch.multiple(
+        "trio._core._run", _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(seed)
+    )
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(seeded)
+        except AttributeError as error:
+            raise RuntimeError(
+                f"check_calls can't seed the scheduler of trio {trio.__version__}, so no call "
+                "would repeat: use an older trio or a newer pipeflow"
+            ) from error
         yield
-    finally:
-        vars(scheduler)["_ALLOW_DETERMINISTIC_SCHEDULING"] = was
-        scheduler._r.setstate(state)
 
 
 @contextmanager
@@ -107,7 +113,7 @@ async def _call(agent: Agent, seed: int, facts: Facts, tool_calls: Sequence[Tool
         with trio.move_on_after(2 * PATIENCE):
             await input.connected.wait()
             if input.pipeline:
-                await Script(facts, caller).run()
+                await AnyScript(facts, caller).run()
                 await caller.hang_up()
             await answered.wait()
         facts.has_hung = not answered.is_set()
@@ -116,9 +122,7 @@ async def _call(agent: Agent, seed: int, facts: Facts, tool_calls: Sequence[Tool
         raise facts.raised or AssertionError("the agent did not run transport.input()")
     facts.tasks_left = [each.name for each in _tasks(trio.lowlevel.current_root_task()) - before]
     facts.end_reason = pipeline.end_reason
-    for each in pipeline.processors:
-        if isinstance(each, LLMContextAggregator):
-            facts.messages = each.context.messages
+    facts.messages = final_messages(pipeline)
     return pipeline
 
 

@@ -14,7 +14,7 @@ GAPS = (0, 0, 0.05, 0.2, 0.3, 0.45, 0.7, 1, 1.5, 2.5, 4, 8)
 PLENTY = 600.0
 
 
-class Script:
+class AnyScript:
     def __init__(self, facts: Facts, caller: Caller) -> None:
         self._facts, self._caller = facts, caller
 

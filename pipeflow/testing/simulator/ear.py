@@ -14,12 +14,10 @@ class Ear(SimulatedOutput):
         super().__init__()
         self._facts = facts
         self._unfinished = b""
-        self._busy_until = 0.0
 
     async def write_audio(self, audio: bytes) -> None:
+        starts = self._next_audio_starts()
         await super().write_audio(audio)
-        starts = max(self._busy_until, trio.current_time())
-        self._busy_until = starts + len(audio) / BYTES_PER_SECOND
         carried, audio = len(self._unfinished), self._unfinished + audio
         end = 0
         for word, end in speech.words_and_ends(audio):
@@ -38,4 +36,4 @@ class Ear(SimulatedOutput):
     def _fall_silent(self) -> None:
         now = trio.current_time()
         self._facts.heard = [each for each in self._facts.heard if each[1] <= now + 1e-6]
-        self._busy_until, self._unfinished = now, b""
+        self._unfinished = b""
