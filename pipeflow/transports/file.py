@@ -84,7 +84,7 @@ class FileInput(BaseInputTransport):
 class FileOutput(BaseOutputTransport):
     """Replies follow one another in the file, each cut where it was interrupted."""
 
-    handles = BaseOutputTransport.handles
+    handles = BaseOutputTransport.handles  # overriding `process_frame` would reset it
 
     def __init__(self, path: PathLike | None, sample_rate: int) -> None:
         super().__init__(sample_rate)

@@ -20,6 +20,8 @@ TONE_TAIL, KEY_TAIL = 0.5, 2.0
 
 
 class SecretKeys:
+    """The input passes every frame through `screen`, and the application calls `read`."""
+
     def __init__(self) -> None:
         self._keys = ""
         self._ended_at = self._last_key_at = math.inf

@@ -1,4 +1,9 @@
-"""Phone calls through Twilio: Media Streams, transfers and outbound calls."""
+"""Phone calls through Twilio: Media Streams, transfers and outbound calls.
+
+A call reaches the server's webhook, whose answer (`twiml`) has Twilio open a socket (`stream`).
+Whatever is not audio goes by the REST API (`account`): transfers and hang-ups (`switchboard`), and
+dialling (`outbound`).
+"""
 
 from pipeflow.transports.twilio.account import TwilioAccount
 from pipeflow.transports.twilio.outbound import DialResult, dial

@@ -76,6 +76,10 @@ class TwilioTransport(PhoneTransport):
         is_moved = self.switchboard is not None and self.switchboard.is_joining
         super().note_end("transferred" if is_moved else reason)
 
+    def correct_end_to_hang_up(self) -> None:
+        """The redirection failed, so what stopped the stream was the caller."""
+        self._end_reason = "hang_up"
+
     async def finish(self, reason: str) -> None:
         """Closing the socket runs the next verb, which is the rescue. Hanging up first skips it."""
         board = self.switchboard

@@ -1,16 +1,19 @@
 """Transfers and hang-ups, by Twilio's REST API. It asks, since a callback could land elsewhere."""
 
 import math
+from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 import trio
 
 from pipeflow.runtime.errors import logger
 from pipeflow.services.requests import ServiceError
-from pipeflow.transports.remote import RemoteTransport
 from pipeflow.transports.transfer import Progress, Switchboard
 from pipeflow.transports.twilio import twiml
 from pipeflow.transports.twilio.account import TwilioAccount, UnconfirmedError
+
+if TYPE_CHECKING:
+    from pipeflow.transports.twilio.stream import TwilioTransport
 
 # Twilio refuses to ring for less or more.
 SHORTEST_RING, LONGEST_RING = 5, 600
@@ -38,7 +41,7 @@ def ring_timeout(seconds: float) -> str:
 class TwilioSwitchboard(Switchboard):
     def __init__(
         self,
-        transport: RemoteTransport,
+        transport: "TwilioTransport",
         account: TwilioAccount,
         sid: str,
         own_number: str | None,
@@ -82,8 +85,8 @@ class TwilioSwitchboard(Switchboard):
         finally:
             self.is_joining = False
         if not was_moved:
-            if not self.has_caller:  # what stopped the stream was the caller
-                self._transport._end_reason = "hang_up"
+            if not self.has_caller:
+                self._transport.correct_end_to_hang_up()
             return False
         self._transport.note_end("transferred")
         self._transport.line.close("transferred")
