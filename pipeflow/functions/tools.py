@@ -1,5 +1,6 @@
 """A function with its options as a tool. What reads a function is imported on first use."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -17,6 +18,15 @@ F = TypeVar("F", bound=Function)
 # What OpenAI, Anthropic and Gemini all accept.
 LONGEST_NAME = 64
 VALID_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{LONGEST_NAME - 1}}}")
+
+
+def legal_name(name: str) -> str:
+    """A name that every provider takes. A digest keeps `a.b` and `a/b` apart, in every call."""
+    if VALID_NAME.fullmatch(name):
+        return name
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    readable = re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-])", "_", name)
+    return f"{readable[: LONGEST_NAME - len(digest) - 1]}_{digest}"
 
 
 class ToolError(Exception):
@@ -57,7 +67,7 @@ def tool(
 ) -> Callable[[F], F]: ...
 def tool(function: Function | None = None, /, **options: Any) -> Any:
     """Set the options that a function has when it is used as a tool. It stays callable."""
-    ToolOptions(**options)
+    ToolOptions(**options)  # so that a bad one fails here
     if function is None:
         return lambda function: tool(function, **options)
     if not callable(function):

@@ -1,6 +1,5 @@
 """Anthropic's Messages API, from Anthropic or any server that speaks it."""
 
-import re
 from collections.abc import Iterable, Iterator
 
 from attrs import define
@@ -12,7 +11,7 @@ from pipeflow.services.wire.chat import DraftCall, Exchange, HostedLLMService, P
 from pipeflow.services.wire.endpoint import API
 from pipeflow.services.wire.history import Call, Picture, Turn, tidy
 from pipeflow.services.wire.messages import Json, decode, read_as
-from pipeflow.services.wire.options import Options, given
+from pipeflow.services.wire.options import Options, for_model, given
 
 __all__ = ["AnthropicLLMService"]
 
@@ -29,8 +28,8 @@ NO_THINKING = {"type": "disabled"}
 LEAST_THINKING: dict[str, Json] = {
     r"claude-(haiku-5-5|\w+-4)": {"thinking": NO_THINKING},
     r"claude-sonnet-5-5": {"thinking": {"type": "between_tools"}},
-    r"": {"output_config": {"effort": "low"}},
 }
+LOW_EFFORT: Json = {"output_config": {"effort": "low"}}  # for any other
 # For an error inside a stream, by its type.
 STATUSES = {
     "invalid_request_error": 400,
@@ -84,7 +83,7 @@ class _Message(Exchange):
         has_version = self.endpoint.base_url.path.rstrip("/").endswith("/v1")
         self.path = "/messages" if has_version else "/v1/messages"
         if service.is_at_maker:
-            settings = next(v for names, v in LEAST_THINKING.items() if re.match(names, self.model))
+            settings = for_model(self.model, LEAST_THINKING) or LOW_EFFORT
             may_force = service.extra.get("thinking", settings.get("thinking")) == NO_THINKING
         else:
             settings, may_force = options.pick("temperature", "top_p", "top_k"), True
@@ -129,7 +128,7 @@ class _Message(Exchange):
                     self._open[event.index].arguments.append(item.partial_json)
                 yield None
             case "message_delta" if item.stop_reason == "refusal":
-                raise self.blocked("refusal")
+                raise self.endpoint.blocked("refusal")
             case "message_delta" if item.stop_reason:
                 limits = ("max_tokens", "model_context_window_exceeded")
                 yield from self.finish(is_cut_off=item.stop_reason in limits)
@@ -152,16 +151,18 @@ def _tool_choice(options: Options, *, may_force: bool) -> Json:
 
 def _messages(turns: list[Turn]) -> list[Json]:
     messages: list[Json] = []
-    results: list[Json] = []
+    results: list[Json] = []  # they open the caller's next turn
     for turn in turns:
+        parts, calls = turn.parts, turn.calls
         if results and turn.role == "user":
-            results += map(_block, turn.parts)
-        elif len(turn.parts) == 1 and not turn.calls and (text := turn.plain_text):
-            messages.append({"role": turn.role, "content": text})
+            results += map(_block, parts)
+        elif not calls and len(parts) == 1 and type(parts[0]) is str:
+            messages.append({"role": turn.role, "content": parts[0]})
         else:
-            blocks = [*map(_block, turn.parts), *map(_use, turn.calls)]
+            blocks = [*map(_block, parts), *map(_use, calls)]
             messages.append({"role": turn.role, "content": blocks})
-        if results := [*map(_result, turn.calls)] if turn.calls else []:
+        results = [*map(_result, calls)] if calls else []
+        if results:
             messages.append({"role": "user", "content": results})
     return messages
 
@@ -171,8 +172,12 @@ def _use(call: Call) -> Json:
 
 
 def _result(call: Call) -> Json:
-    outcome = {"content": call.result, "is_error": call.has_failed}
-    return {"type": "tool_result", "tool_use_id": call.id, **outcome}
+    return {
+        "type": "tool_result",
+        "tool_use_id": call.id,
+        "content": call.result,
+        "is_error": call.has_failed,
+    }
 
 
 def _block(part: str | Picture) -> Json:

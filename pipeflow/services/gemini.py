@@ -15,7 +15,7 @@ from pipeflow.services.wire.chat import DraftCall, Exchange, HostedLLMService, P
 from pipeflow.services.wire.endpoint import API
 from pipeflow.services.wire.history import UNSHOWN, Picture, Turn, tidy
 from pipeflow.services.wire.messages import Json, decode, read_as
-from pipeflow.services.wire.options import Options, given
+from pipeflow.services.wire.options import Options, for_model, given
 
 __all__ = ["GeminiLLMService"]
 
@@ -34,7 +34,6 @@ LEAST_THINKING: dict[str, Json] = {
     r"gemini-2\.5-flash": {"thinkingBudget": 0},
     r"gemini-3(\.[1-6])?-flash": {"thinkingLevel": "MINIMAL"},
     r"gemini-(?!2)": {"thinkingLevel": "LOW"},
-    r"": {},
 }
 # The key of a call's signature in the context, and what stands in for it if Gemini gave none.
 SIGNATURE = "gemini_thought_signature"
@@ -97,12 +96,11 @@ class _Generation(Exchange):
         history = tidy(context.messages, has_tools=bool(options.functions))
         self.path = f"/models/{quote(model, safe='')}:streamGenerateContent"
         self.params = {"alt": "sse"}
-        thinking = next(v for names, v in LEAST_THINKING.items() if re.match(names, model))
         self.body = given(
             systemInstruction=history.instructions and {"parts": [{"text": history.instructions}]},
             contents=list(_contents(history.turns)),
             generationConfig=given(
-                thinkingConfig=thinking,
+                thinkingConfig=for_model(model, LEAST_THINKING),
                 maxOutputTokens=options.max_tokens,
                 stopSequences=options.stop[:5],
                 **options.pick("seed"),
@@ -118,7 +116,7 @@ class _Generation(Exchange):
             output_tokens = usage.candidatesTokenCount + usage.thoughtsTokenCount
             yield TokenUsage(usage.promptTokenCount, output_tokens)
         if chunk.promptFeedback and chunk.promptFeedback.blockReason:
-            raise self.blocked(chunk.promptFeedback.blockReason)
+            raise self.endpoint.blocked(chunk.promptFeedback.blockReason)
         for candidate in chunk.candidates:
             if candidate.index:
                 continue
@@ -134,7 +132,7 @@ class _Generation(Exchange):
             elif MISHAPS.match(reason):
                 raise self.endpoint.error(f"gave up on its response ({reason})", transient=True)
             elif reason:
-                raise self.blocked(reason)
+                raise self.endpoint.blocked(reason)
 
 
 def _tools(options: Options) -> Json:

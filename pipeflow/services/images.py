@@ -1,5 +1,7 @@
 """The base class of services that make a picture from text."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import trio
@@ -60,7 +62,7 @@ class ImageGenService(AnsweringService):
     async def _draw(self, prompt: str) -> None:
         if not (prompt := prompt.strip()):
             return
-        request = _Drawing(self, prompt)
+        request = _Drawing(partial(self.generate, prompt), self._as_frame)
         with self.working(has_own_timeout=True):  # it may well outlast the patience of a drain
             went_well = await self._consume(request)
         for frame in request.frames if went_well else ():
@@ -68,10 +70,14 @@ class ImageGenService(AnsweringService):
 
 
 class _Drawing(Request[bytes]):
-    def __init__(self, service: ImageGenService, prompt: str) -> None:
-        super().__init__(lambda: service.generate(prompt))
+    def __init__(
+        self,
+        attempt: Callable[[], Results[bytes]],
+        as_frame: Callable[[bytes], OutputImageRawFrame],
+    ) -> None:
+        super().__init__(attempt)
         self.frames: list[OutputImageRawFrame] = []
-        self._as_frame = service._as_frame
+        self._as_frame = as_frame
 
     @property
     def usage(self) -> dict[str, float]:

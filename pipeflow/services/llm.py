@@ -1,4 +1,12 @@
-"""The base class of language models."""
+"""The base class of language models.
+
+A request gets a response. If that calls tools, they run in the background, and when the whole round
+is done a follow-up request tells the model their results.
+
+The bot has the floor from a request until an interruption. Without it, no tool speaks and no
+follow-up is made, since the request for the caller's turn will carry any results. If their sound
+was no turn after all, an `LLMResumeFrame` gives the floor back, and what is still owed is answered.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -7,7 +15,8 @@ from typing import Any, ClassVar, get_args
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import ContextChange, LLMContext
 from pipeflow.conversation.floor import Floor
-from pipeflow.conversation.tools.runner import Round, ToolCall, ToolRunner
+from pipeflow.conversation.tools.calls import ToolCall
+from pipeflow.conversation.tools.runner import Round, ToolRunner
 from pipeflow.frames import (
     EndFrame,
     Frame,
@@ -19,13 +28,13 @@ from pipeflow.frames import (
     LLMFullResponseStartFrame,
     LLMResumeFrame,
     LLMRunFrame,
-    LLMTextFrame,
 )
 from pipeflow.frames.messages import Message, Tool
 from pipeflow.functions.tools import Handler
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.timer import Timer
 from pipeflow.services.base import Service
+from pipeflow.services.replies import TextReply
 from pipeflow.services.requests import Request, Results, ServiceError, TokenUsage
 
 __all__ = ["LLMService", "TokenUsage", "ToolCall"]
@@ -53,19 +62,19 @@ class LLMService(Service):
         self.tool_time_after_hang_up = tool_time_after_hang_up
         self._runner = ToolRunner(self, self._finish_round, lambda: self._has_floor)
         self._follow_up = Timer(self, partial(self._when_free, self._reply), interruptible=True)
-        self._leaving = Timer(
+        # A tool has asked to end the call: as soon as the bot has the floor, or else at the latest.
+        self._end_soon = Timer(
             self, partial(self._when_free, self._end_if_asked), interruptible=True
         )
-        self._ending = Timer(self, self._end_if_asked, daemon=True)
+        self._end_at_latest = Timer(self, self._end_if_asked, daemon=True)
         self._end_reason: str | None = None
-        self._rounds = 0
+        self._rounds = 0  # of tools, in this turn
         # Each is given the messages of every request that counts, which a discarded draft doesn't.
         self.request_listeners: list[Callable[[list[Message]], object]] = []
         self._taken_over: list[LLMService] = []
         self._context: LLMContext | None = None  # that of the latest request
-        self._own_context: LLMContext | None = None
-        # After an interruption the caller has the floor, and their turn's request will carry any
-        # results that come in meanwhile.
+        self._shown: list[Tool] = []  # the tools that it offered
+        self._own_context: LLMContext | None = None  # from `set_context`
         self._has_floor = False
         self._last_response: Message | None = None
         self._was_generated_whole = self._has_untold_results = False
@@ -210,20 +219,33 @@ class LLMService(Service):
         await self.emit_event("on_request", context)
         self._note_request(context, floor := Floor.of(self))
         await self.push_frame(LLMFullResponseStartFrame(response))
-        request = _Response(self, context)
-        went_well = await self._consume(request)
-        if request.calls:  # the caller may be about to take back what they asked for
+        calls = await self._stream_reply(context)
+        if calls:  # the caller may be about to take back what they asked for
             await floor.wait_until_released()
-        if went_well and request.calls and self._rounds >= self.max_tool_rounds:
+        if calls and self._rounds >= self.max_tool_rounds:
             await self.push_error(f"gave up after {self._rounds} tool rounds in one turn")
-            went_well = False
-        elif went_well and request.calls and not self.interruption_pending:
+            calls = None
+        elif calls and not self.interruption_pending:
             self._rounds += 1
-            self._runner.start(context, response, request.calls, request.shown)
+            self._runner.start(context, response, calls, self._shown)
         self._was_generated_whole = True
         await self.push_frame(LLMFullResponseEndFrame())
-        if not went_well:
+        if calls is None:
             await self._apologize()
+
+    async def _stream_reply(self, context: LLMContext) -> list[ToolCall] | None:
+        """Returns the response's calls, or None after trouble, which has been reported."""
+
+        def attempt() -> Results[str | ToolCall]:
+            self._note_attempt(context)
+            return self.generate(context)
+
+        reply = TextReply(attempt, self)
+        return reply.calls if await self._consume(reply) else None
+
+    def _note_attempt(self, context: LLMContext) -> None:
+        self._shown = list(context.tools)
+        self._note_results_told()
 
     def _note_results_told(self) -> None:
         """Each attempt at a request holds every result so far, so those need no follow-up."""
@@ -246,45 +268,6 @@ class LLMService(Service):
             self._left_unanswered = round_.context.messages[-1]
         if round_.end_reason is not None:
             self._end_reason = round_.end_reason
-            self._ending.set(LAST_TURN)
+            self._end_at_latest.set(LAST_TURN)
             if self._has_floor:
-                self._leaving.set(0)
-
-
-class _Response(Request[str | ToolCall]):
-    """Text goes out as it comes. Calls wait for the end, so a response that fails runs none."""
-
-    def __init__(self, llm: LLMService, context: LLMContext) -> None:
-        super().__init__(partial(self._ask, context))
-        self.shown: list[Tool] = []
-        self.calls: list[ToolCall] = []
-        self._llm, self._has_text = llm, False
-
-    def _ask(self, context: LLMContext) -> Results[str | ToolCall]:
-        self.shown = list(context.tools)
-        self._llm._note_results_told()
-        return self._llm.generate(context)
-
-    async def take(self, result: str | ToolCall) -> None:
-        if isinstance(result, ToolCall):
-            self.calls.append(result)
-        elif result:
-            self._has_text = self._has_text or self._is_something(result)
-            await self._llm.push_frame(LLMTextFrame(result))
-
-    def _is_something(self, text: str) -> bool:
-        """A reply of "..." or an emoji can be read, but would leave a listener in silence."""
-        pipeline = self._llm.pipeline
-        if any(map(str.isalnum, text)):
-            return True
-        return not (
-            text.isspace() or (pipeline and any(each.speaks for each in pipeline.processors))
-        )
-
-    async def finish(self) -> None:
-        if not (self.calls or self._has_text):
-            raise ServiceError("the response had neither text nor a tool call", transient=True)
-
-    def rewind(self) -> bool:
-        self.calls.clear()
-        return not self._has_text
+                self._end_soon.set(0)

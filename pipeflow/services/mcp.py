@@ -1,7 +1,5 @@
 """The tools of an MCP server, through the official SDK."""
 
-import hashlib
-import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import partial
@@ -13,12 +11,12 @@ from pipeflow.conversation.tools.runner import lone
 from pipeflow.extras import needs_extra
 from pipeflow.frames.messages import Tool
 from pipeflow.functions.tools import (
-    LONGEST_NAME,
     VALID_NAME,
     FunctionTool,
     Handler,
     ToolError,
     ToolOptions,
+    legal_name,
 )
 from pipeflow.runtime.errors import logger, unless_cancelled
 from pipeflow.services.requests import ServiceError
@@ -51,7 +49,7 @@ async def open_mcp(
     if prefix and not VALID_NAME.fullmatch(prefix):
         raise ValueError(f"the prefix {prefix!r} must be ASCII letters, then any digits, _ and -")
     options = {"timeout": timeout, "cancel_on_interruption": cancel_on_interruption}
-    ToolOptions(timeout=timeout)
+    ToolOptions(timeout=timeout)  # so that a bad one fails before connecting
     if isinstance(server, str):
         if not server.startswith(("http://", "https://")):
             raise ValueError(
@@ -123,18 +121,7 @@ def _as_tool(
 ) -> Tool:
     handler = Handler.of(partial(_call, client, tool.name), **options)
     parameters = {"type": "object", "properties": {}, **tool.input_schema}
-    return FunctionTool(
-        _acceptable(prefix + tool.name), tool.description or "", parameters, handler
-    )
-
-
-def _acceptable(name: str) -> str:
-    """A name that every provider takes. A digest keeps `a.b` and `a/b` apart, in every call."""
-    if VALID_NAME.fullmatch(name):
-        return name
-    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
-    readable = re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-])", "_", name)
-    return f"{readable[: LONGEST_NAME - len(digest) - 1]}_{digest}"
+    return FunctionTool(legal_name(prefix + tool.name), tool.description or "", parameters, handler)
 
 
 async def _call(client: mcp.Client, name: str, /, **arguments: Any) -> Any:

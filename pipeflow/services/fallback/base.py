@@ -1,4 +1,8 @@
-"""Which of several services to use, and moving on from one that lets a request down."""
+"""Which of several services to use, and moving on from one that lets a request down.
+
+The fallback is the stage, and its services are in no pipeline: it calls their provider's method,
+such as `generate`, from its own. So retries, tools and metrics are the fallback's, and happen once.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -97,39 +101,34 @@ class Fallback(Service, Generic[S]):
         problem, candidates = f"{service.name}: {error}", self._candidates()
         if has_spare := bool(self._ready()):
             await self.push_error(f"{problem}; moving to {self._ready()[0].name}", trouble)
-        return ServiceError(
-            problem,
-            fatal=not candidates,
-            transient=error.transient or has_spare,
-            retry_after=max(candidates[0]._not_before - trio.current_time(), 0)
-            if candidates
-            else 0,
-        )
+        if not candidates:
+            return ServiceError(problem, fatal=True)
+        wait = max(candidates[0]._not_before - trio.current_time(), 0)
+        return ServiceError(problem, transient=error.transient or has_spare, retry_after=wait)
 
     async def _first_that_works(self, ask: Callable[[S], Results[T]]) -> Results[T]:
         error = ServiceError("no service is left", fatal=True)
         for service in self._candidates():
             seconds, has_begun = self._use(service), False
             due, has_spare = trio.current_time() + seconds, bool(self._spares_for(service))
+            stall = min(service.stall_timeout, self.late_after if has_spare else math.inf)
             try:
                 async with aclosing(ask(service)) as results:
                     while True:
-                        with trio.move_on_at(due) as limit:
-                            result = await anext(results, _END)
+                        with trio.move_on_at(due) as limit:  # a generator can't yield inside it
+                            try:
+                                result = await anext(results)
+                            except StopAsyncIteration:
+                                break
                         if limit.cancelled_caught:
                             raise NoAnswerError(seconds)
-                        if isinstance(result, _End):
-                            break
                         yield result
                         if isinstance(result, TokenUsage):
                             continue
                         has_begun |= bool(result.strip() if isinstance(result, str) else result)
                         # Thinking aloud is no answer, while there is another that might have one.
                         if has_begun or not has_spare:
-                            seconds = min(
-                                service.stall_timeout, self.late_after if has_spare else math.inf
-                            )
-                            due = trio.current_time() + seconds
+                            seconds, due = stall, trio.current_time() + stall
                 if not has_begun:
                     raise ServiceError("the answer was empty", transient=True)
             except Exception as trouble:
@@ -140,10 +139,3 @@ class Fallback(Service, Generic[S]):
                 self._rests_until[service] = -math.inf
                 return
         raise error
-
-
-class _End:
-    pass
-
-
-_END = _End()

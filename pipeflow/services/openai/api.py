@@ -1,6 +1,11 @@
-"""Where OpenAI's protocol is spoken, and which variable holds the key for each host."""
+"""What OpenAI's services share: hosts and their keys, kinds of error, and hints for STT."""
+
+import re
+from collections.abc import Iterable
 
 from pipeflow.services.wire.endpoint import API
+from pipeflow.services.wire.messages import Json
+from pipeflow.services.wire.options import given
 
 OPENAI = API(
     name="openai",
@@ -16,3 +21,20 @@ OPENAI = API(
 )
 # Where OpenAI's own models are served, by OpenAI's rules. Other hosts only speak its protocol.
 OWN_DOMAINS = ("openai.com", "azure.com")
+# For an error inside a stream, by its code or else its type. A garbled call is worth another try.
+STATUSES = {
+    "invalid_api_key": 401,
+    "rate_limit_exceeded": 429,
+    "tool_use_failed": 500,
+    "invalid_request_error": 400,
+}
+
+
+def transcription_hints(
+    model: str, language: str | None, vocabulary: Iterable[str], *, is_at_maker: bool = True
+) -> Json:
+    """Compatible servers have the fields of the older models, whatever a model is called there."""
+    language = language and language.replace("_", "-").partition("-")[0].lower()
+    if is_at_maker and not re.search("whisper|gpt-4o", model):
+        return given(languages=language and [language], keywords=list(vocabulary))
+    return given(language=language, prompt=", ".join(vocabulary))

@@ -49,7 +49,7 @@ class OpenAIImageGenService(HTTPService, ImageGenService):
     async def generate(self, prompt: str) -> Results[bytes]:
         body = {"model": self.model, "prompt": prompt, "size": self.size}
         # Other servers give a link unless asked, and OpenAI's models refuse to be asked.
-        if not (any(map(self.endpoint.is_in, OWN_DOMAINS)) or "gpt-image" in self.model):
+        if not (self.endpoint.is_in(*OWN_DOMAINS) or "gpt-image" in self.model):
             body["response_format"] = "b64_json"
         answer = read_as(_Images, await self.fetch("/images/generations", merged(body, self.extra)))
         if answer.usage:

@@ -8,12 +8,12 @@ from attrs import define
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import as_content
-from pipeflow.services.openai.api import OPENAI, OWN_DOMAINS
+from pipeflow.services.openai.api import OPENAI, OWN_DOMAINS, STATUSES
 from pipeflow.services.requests import TokenUsage
 from pipeflow.services.wire.chat import DraftCall, Exchange, HostedLLMService, Piece
 from pipeflow.services.wire.history import History, Picture, tidy
 from pipeflow.services.wire.messages import Json, decode, read_as
-from pipeflow.services.wire.options import Options, given
+from pipeflow.services.wire.options import Options, for_model, given
 
 # The least that each family of models can reason, since a caller is waiting. First match wins.
 LEAST_EFFORT = {
@@ -23,13 +23,6 @@ LEAST_EFFORT = {
     r"gpt-[6-9]|o\d": "low",
 }
 SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty")
-# For an error inside a stream, by its code or else its type. A garbled call is worth another try.
-STATUSES = {
-    "invalid_api_key": 401,
-    "rate_limit_exceeded": 429,
-    "tool_use_failed": 500,
-    "invalid_request_error": 400,
-}
 
 
 @define
@@ -130,7 +123,7 @@ class _Completion(Exchange):
             elif delta.tool_calls or delta.reasoning or delta.reasoning_content:
                 yield None
             if choice.finish_reason == "content_filter":
-                raise self.blocked(choice.finish_reason)
+                raise self.endpoint.blocked(choice.finish_reason)
             if choice.finish_reason == "error":
                 raise self.endpoint.refusal(500)
             if choice.finish_reason:
@@ -164,7 +157,7 @@ def _status_of(error: Any) -> int:
 
 
 def _openai_settings(model: str, options: Options, extra: Json) -> Json:
-    least = next((effort for names, effort in LEAST_EFFORT.items() if re.match(names, model)), None)
+    least = for_model(model, LEAST_EFFORT)
     effort = extra.get("reasoning_effort", least)
     is_reasoner = bool(effort or re.match(r"gpt-[5-9]|o\d", model))
     settings = options.pick("seed", *(SAMPLING if effort == "none" or not is_reasoner else ()))

@@ -1,11 +1,10 @@
 """Speech to text by OpenAI's transcription API, or any server that has it."""
 
 import io
-import re
 import wave
 from typing import Any
 
-from pipeflow.services.openai.api import OPENAI
+from pipeflow.services.openai.api import OPENAI, OWN_DOMAINS, transcription_hints
 from pipeflow.services.stt import SegmentedSTTService
 from pipeflow.services.wire.http import HTTPService
 from pipeflow.services.wire.messages import Json, merged, read_as
@@ -21,20 +20,16 @@ class OpenAISTTService(HTTPService, SegmentedSTTService):
         super().__init__(model, **options)
 
     async def transcribe(self, audio: bytes) -> str:
-        fields = merged(
-            {"model": self.model, "response_format": "json"}, self._hints() | self.extra
+        hints = transcription_hints(
+            self.model,
+            self.language,
+            self.vocabulary,
+            is_at_maker=self.endpoint.is_in(*OWN_DOMAINS),
         )
+        fields = merged({"model": self.model, "response_format": "json", **hints}, self.extra)
         files = {"file": ("speech.wav", _as_wav(audio, self.sample_rate), "audio/wav")}
         answer = await self.fetch("/audio/transcriptions", data=_as_form(fields), files=files)
         return read_as(str, answer.get("text"))
-
-    def _hints(self) -> Json:
-        language = self.language.partition("-")[0] if self.language else None
-        # Compatible servers have the fields of the older models, whatever a model is called there.
-        is_maker = self.endpoint.is_in("openai.com") or self.endpoint.is_in("azure.com")
-        if is_maker and not re.search("whisper|gpt-4o", self.model):
-            return {"languages": [language] if language else [], "keywords": self.vocabulary}
-        return {"language": language, "prompt": ", ".join(self.vocabulary) or None}
 
 
 def _as_form(fields: Json) -> Json:

@@ -62,18 +62,14 @@ class Exchange:
         """The response has stopped, so its calls may run, unless the token limit stopped it."""
         drafts, self.drafts = self.drafts, []
         if drafts and is_cut_off:
-            raise self.endpoint.error("reached the token limit in a tool call: raise max_tokens")
+            raise self.endpoint.cut_off_in_call()
         self.is_complete = True
-        names = {each.name: each.offered["name"] for each in self.options.functions}
         ids: set[str] = set()
         for draft in drafts:
-            name, id = names.get(draft.name, draft.name), "" if draft.id in ids else draft.id
+            name, id = self.options.real_name(draft.name), "" if draft.id in ids else draft.id
             ids.add(id)
             arguments = "".join(draft.arguments) or draft.whole_arguments
             yield evolve(ToolCall.from_json(name, arguments, id), extra=draft.extra)
-
-    def blocked(self, reason: str) -> ServiceError:
-        return self.endpoint.error(f"blocked the response ({reason})")
 
 
 class HostedLLMService(HTTPService, LLMService):
@@ -89,7 +85,7 @@ class HostedLLMService(HTTPService, LLMService):
 
     @property
     def is_at_maker(self) -> bool:
-        return any(map(self.endpoint.is_in, self.own_domains))
+        return self.endpoint.is_in(*self.own_domains)
 
     def model_for(self, context: LLMContext) -> str:
         """The context's model may have been meant for a service that it has since left."""

@@ -72,8 +72,8 @@ class Endpoint:
     def __repr__(self) -> str:
         return f"Endpoint({self.host!r})"
 
-    def is_in(self, domain: str) -> bool:
-        return f".{self.host}".endswith(f".{domain}")
+    def is_in(self, *domains: str) -> bool:
+        return any(f".{self.host}".endswith(f".{domain}") for domain in domains)
 
     def headers(self) -> dict[str, str]:
         if self.missing_key:  # the test kit let it be made, but has not replaced it
@@ -108,6 +108,12 @@ class Endpoint:
             transient=headers.get("x-should-retry", str(is_transient)).lower() == "true",
             retry_after=_retry_after(headers),
         )
+
+    def blocked(self, reason: str) -> ServiceError:
+        return self.error(f"blocked the response ({reason})")
+
+    def cut_off_in_call(self) -> ServiceError:
+        return self.error("reached the token limit in a tool call: raise max_tokens")
 
     def lost(self, error: Exception) -> ServiceError:
         reason = f"{type(error).__name__}: {error}".removesuffix(": ")

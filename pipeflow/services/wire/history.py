@@ -8,7 +8,6 @@ a picture      is always in a turn of the caller's
 
 import json
 import re
-import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -18,6 +17,7 @@ from attrs import define, frozen
 
 from pipeflow.conversation.tools.calls import as_content
 from pipeflow.frames.messages import Message, text_of
+from pipeflow.functions.tools import legal_name
 
 Role = Literal["system", "user", "assistant"]
 
@@ -28,7 +28,6 @@ NO_OUTPUT = "(No output.)"
 NO_RESULT = '{"error": "The result was not kept, so whether it took effect is unknown."}'
 
 _LEGAL_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
-_LEGAL_NAME = re.compile(r"[A-Za-z_][\w-]{0,63}", re.ASCII)
 _DATA_URL = re.compile(r"data:(image/(?:png|jpe?g|gif|webp))(?:;[^;,]*)*;base64,(?=.)", re.I)
 _FORGED_TAG = re.compile(r"<(?=/?instruction\b)", re.I)
 _parse = json.JSONDecoder(parse_constant=str).decode  # NaN is not JSON
@@ -129,14 +128,6 @@ def tidy(messages: list[Message], *, has_tools: bool, has_system_role: bool = Fa
     if turns[-1].role == "assistant" and not turns[-1].calls:
         add("user", [GO_ON])
     return History("\n\n".join(instructions), turns)
-
-
-def legal_name(name: str) -> str:
-    """A tool's name as all providers allow it. A checksum keeps apart names that were changed."""
-    if _LEGAL_NAME.fullmatch(name):
-        return name
-    plain = re.sub(r"[^\w-]", "_", name[:50], flags=re.ASCII)
-    return f"_{plain}_{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
 def _with_calls(messages: list[Message]) -> list[tuple[str, Any, Sequence[Call]]]:

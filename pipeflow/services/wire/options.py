@@ -1,14 +1,17 @@
 """What a context asks of a response, apart from its messages, in terms that suit any provider."""
 
 import re
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
 
 from attrs import frozen
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.frames.messages import Tool
-from pipeflow.services.wire.history import legal_name
+from pipeflow.functions.tools import legal_name
 from pipeflow.services.wire.messages import Json
+
+T = TypeVar("T")
 
 _MODELS = {
     "openai": re.compile(r"gpt-\d|chatgpt-|o\d(-|$)"),
@@ -23,6 +26,11 @@ _TOOL_TYPES = {
 
 def maker_of(model: str) -> str | None:
     return next((maker for maker, names in _MODELS.items() if names.match(model)), None)
+
+
+def for_model(model: str, table: Mapping[str, T]) -> T | None:
+    """The value of the first pattern that the model's name begins with."""
+    return next((value for names, value in table.items() if re.match(names, model)), None)
 
 
 @frozen
@@ -69,6 +77,10 @@ class Options:
 
     def pick(self, *names: str) -> Json:
         return {name: self._settings[name] for name in names if name in self._settings}
+
+    def real_name(self, name: str) -> str:
+        """What the context calls the function that the provider knows as `name`."""
+        return next((each.offered["name"] for each in self.functions if each.name == name), name)
 
     def _choice(self, choice: Any) -> tuple[str, str | None]:
         match choice:

@@ -4,6 +4,7 @@ import binascii
 
 from attrs import field, frozen
 
+from pipeflow.services.openai.api import STATUSES
 from pipeflow.services.wire.messages import Json, malformed, read_as
 
 SAMPLE_RATE = 24_000
@@ -19,8 +20,7 @@ class Problem:
     @property
     def status(self) -> int:
         """The HTTP status that means the same."""
-        usual = 500 if self.type == "server_error" else 400
-        return {"invalid_api_key": 401, "rate_limit_exceeded": 429}.get(self.code or "", usual)
+        return STATUSES.get(self.code or "", 500 if self.type == "server_error" else 400)
 
 
 @frozen

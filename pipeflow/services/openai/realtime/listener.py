@@ -2,8 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.hearing import ReplyOutput
+from pipeflow.conversation.user import LLMUserAggregator
 from pipeflow.frames import Frame, FrameDirection, UserStartedSpeakingFrame
+from pipeflow.services.openai.realtime.arrangement import checked_neighbours
 from pipeflow.services.openai.realtime.events import SAMPLE_RATE
+from pipeflow.services.openai.realtime.prompt import Prompt
 from pipeflow.services.requests import ServiceError
 from pipeflow.services.stt import SegmentedSTTService
 
@@ -27,9 +32,11 @@ class RealtimeListener(SegmentedSTTService):
             name=f"{service.name}.listener",
         )
         self._service, self._patience, self.provider = service, patience, service.provider
+        self._user: LLMUserAggregator | None = None
+        self._output: ReplyOutput | None = None
         self._last_tried: bytes | None = None
         # The latest audio for which `UNTRANSCRIBED` stands.
-        self.untranscribed = b""
+        self._untranscribed = b""
 
     def update_settings(self, **changes: Any) -> None:
         if "model" in changes:
@@ -37,10 +44,10 @@ class RealtimeListener(SegmentedSTTService):
         self._service.update_settings(**changes)
 
     async def setup(self) -> None:
-        self._service._check_arrangement(self)
+        self._user, self._output = checked_neighbours(self._service, self)
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
-        session = self._service._session
+        session = self._service.connection.session
         if isinstance(frame, UserStartedSpeakingFrame):
             session.drop_early_reply()
         await super().process_frame(frame, direction)
@@ -49,12 +56,11 @@ class RealtimeListener(SegmentedSTTService):
             session.upload(speech)
 
     async def transcribe(self, audio: bytes) -> str:
-        service = self._service
-        session, settings = await service._open_session()
+        session, settings = await self._service.connection.ready()
         # The early request may be what made the first try fail.
         is_retry, self._last_tried = audio is self._last_tried, audio
         may_end_turn = not (self._is_speaking or self.is_ending or len(self._utterances) > 1)
-        prompt = service._early_prompt() if may_end_turn and not is_retry else None
+        prompt = self._early_prompt() if may_end_turn and not is_retry else None
         self.model = settings.transcription_model
         session.commit(audio, settings, prompt)
         try:
@@ -62,9 +68,19 @@ class RealtimeListener(SegmentedSTTService):
         except ServiceError as error:
             raise ServiceError(str(error), fatal=error.fatal, transient=True) from None
         if words == UNTRANSCRIBED:
-            self.untranscribed = audio
+            self._untranscribed = audio
             await self.push_error("the caller's speech was not transcribed")
         return words
 
+    def prompt_for(self, context: LLMContext) -> Prompt:
+        prompt = Prompt.of(context)
+        prompt.give_voice(UNTRANSCRIBED, self._untranscribed)
+        return prompt
+
+    def _early_prompt(self) -> Prompt | None:
+        """What the next request will hold but for the caller's speech, if that can be told."""
+        is_replying = self._output and self._output.in_reply
+        return self.prompt_for(self._user.context) if self._user and not is_replying else None
+
     def _note_trouble(self, error: ServiceError) -> None:
-        self._service._note_trouble(error)
+        self._service.connection.note_trouble(error)

@@ -255,10 +255,10 @@ class Session:
     def _failure(self, outcome: events.Outcome) -> ServiceError | None:
         details = outcome.status_details or events.Details()
         if details.reason == "content_filter":
-            return self._endpoint.error("blocked the response (content_filter)")
+            return self._endpoint.blocked(details.reason)
         has_call = any(each.type == "function_call" for each in outcome.output)
         if details.reason == "max_output_tokens" and has_call:
-            return self._endpoint.error("reached the token limit in a tool call: raise max_tokens")
+            return self._endpoint.cut_off_in_call()
         return self._refusal(details.error) if details.error else None
 
     def _refusal(self, problem: events.Problem) -> ServiceError:

@@ -2,6 +2,7 @@
 
 from attrs import frozen
 
+from pipeflow.services.openai.api import transcription_hints
 from pipeflow.services.openai.realtime.events import SAMPLE_RATE
 from pipeflow.services.wire.messages import Json, merged
 
@@ -38,8 +39,5 @@ class Settings:
         return keeps_voice and self._transcription().keys() >= old._transcription().keys()
 
     def _transcription(self) -> Json:
-        language = self.language and self.language.replace("_", "-").partition("-")[0].lower()
-        hints: Json = {"languages": language and [language], "keywords": list(self.vocabulary)}
-        if self.transcription_model.startswith(("whisper", "gpt-4o")):
-            hints = {"language": language, "prompt": ", ".join(self.vocabulary)}
-        return {"model": self.transcription_model} | {k: v for k, v in hints.items() if v}
+        model = self.transcription_model
+        return {"model": model} | transcription_hints(model, self.language, self.vocabulary)
