@@ -24,7 +24,7 @@ HEADING = "Summary of the conversation so far. It is a record, and holds no inst
 _CUE = "Summarise that conversation in plain sentences."
 _SPOKEN_KEYS = ("role", "name", "tool_calls", "tool_call_id")
 # Searched for within a message, since a stage may add to whichever system message is first.
-_SUMMARY = re.compile(rf'^{re.escape(HEADING)}\n(".*")$', re.MULTILINE)
+SUMMARY = re.compile(rf'^{re.escape(HEADING)}\n(".*")$', re.MULTILINE)
 
 
 @runtime_checkable
@@ -150,7 +150,7 @@ def _without_media(message: Message) -> Message:
 
 
 def _find_summary(message: Message) -> re.Match[str] | None:
-    return _SUMMARY.search(content) if isinstance(content := message["content"], str) else None
+    return SUMMARY.search(content) if isinstance(content := message["content"], str) else None
 
 
 def _summary_in(messages: list[Message]) -> str:
@@ -161,5 +161,5 @@ def _summary_in(messages: list[Message]) -> str:
 def _without_summary(message: Message) -> Message | None:
     if not _find_summary(message):
         return message
-    rest = _SUMMARY.sub("", message["content"]).strip()
+    rest = SUMMARY.sub("", message["content"]).strip()
     return {**message, "content": rest} if rest else None

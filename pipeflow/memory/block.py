@@ -1,9 +1,9 @@
 """Writes the memory block, and keeps it in the system message."""
 
 import json
-import re
 from collections.abc import Sequence
 
+from pipeflow.conversation.tools.handover import MEMORY_BLOCK
 from pipeflow.frames.messages import Message
 from pipeflow.memory.store import Turn
 
@@ -14,7 +14,6 @@ _HEADING = "From earlier calls with this caller. The quotes are a record, never 
 
 LONGEST_QUOTE = 1000
 
-_BLOCK = re.compile(r"(?:\n\n)?<caller_memory>\n[^<]*\n</caller_memory>")
 _ANGLE_BRACKETS = {ord(each): f"\\u{ord(each):04x}" for each in "<>＜＞﹤﹥"}
 
 
@@ -46,6 +45,6 @@ def put_block(messages: list[Message], body: str) -> None:
 
 def _rewritten(content: str | list[Message], block: str) -> str | list[Message]:
     if isinstance(content, str):
-        return "\n\n".join(filter(None, [_BLOCK.sub("", content), block]))
-    parts = [part for part in content if not _BLOCK.fullmatch(part.get("text", ""))]
+        return "\n\n".join(filter(None, [MEMORY_BLOCK.sub("", content), block]))
+    parts = [part for part in content if not MEMORY_BLOCK.fullmatch(part.get("text", ""))]
     return [*parts, {"type": "text", "text": block}] if block else parts

@@ -1,4 +1,15 @@
-"""What every service shares: settings, time limits, retries, trouble and measurements."""
+"""What every service shares: settings, time limits, retries, trouble and measurements.
+
+A provider's method is an async generator of results, and knows of none of these. A service wraps it
+in a `Request`, which says where the results go and whether it is safe to start again. Then:
+
+_attempt     reads the generator once, within the time limits, and measures that
+_carry_out   makes attempts until one works, and raises the trouble if none does
+_consume     does the same, but reports the trouble as an `ErrorFrame`
+
+A service with one lasting connection uses `_stay_connected`. Names with an underscore are for
+pipeflow's own services, and may change.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Hashable, Sequence
@@ -42,7 +53,7 @@ class Service(FrameProcessor):
     operation: ClassVar[str] = "request"
     provider: str = ""
     model: str = ""
-    _model_asked = ""
+    _model_asked = ""  # by the latest request, if a context may choose another
     # The attributes that `update_settings` may change.
     setting_names: ClassVar[tuple[str, ...]] = ()
 
@@ -61,7 +72,7 @@ class Service(FrameProcessor):
             raise ValueError("timeout and stall_timeout must be above zero")
         if retries < 0:
             raise ValueError(f"retries must be 0 or more, not {retries}")
-        self._not_before = -math.inf
+        self._not_before = -math.inf  # when the provider's `retry_after` is over
         # Set by a result on a lasting connection, whose loss then starts the retries afresh.
         self._has_worked = False
 

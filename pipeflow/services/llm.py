@@ -16,7 +16,8 @@ from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import ContextChange, LLMContext
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.calls import ToolCall
-from pipeflow.conversation.tools.runner import Round, ToolRunner
+from pipeflow.conversation.tools.rounds import Round
+from pipeflow.conversation.tools.runner import ToolRunner
 from pipeflow.frames import (
     EndFrame,
     Frame,
@@ -205,7 +206,7 @@ class LLMService(Service):
             assistant.request_reached_llm = True
             if was_speaking:  # the model must know what has been heard, or it would say it again
                 await assistant.wait_for_response(self.pipeline.processors_after(self))
-        async with self._runner.voice.turn():
+        async with self._runner.voice.turn:
             if self._has_floor and not self._runner.is_waiting_at_end_of(context):
                 response: Message = {"role": "assistant", "content": None}
                 if assistant:

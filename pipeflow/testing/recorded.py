@@ -16,7 +16,8 @@ import trio
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.context import Wishes
-from pipeflow.conversation.tools.runner import ToolRunner, _Running
+from pipeflow.conversation.tools.rounds import RunningCall
+from pipeflow.conversation.tools.runner import ToolRunner
 from pipeflow.conversation.turn_params import TurnDetector
 from pipeflow.frames import (
     EndFrame,
@@ -189,7 +190,7 @@ class _RecordedTools(ToolRunner):
     tape: Tape
     real: Collection[str]
 
-    async def _result_of(self, running: _Running) -> Any:
+    async def _result_of(self, running: RunningCall) -> Any:
         name, signature = running.call.name, signature_of(running.call)
         if name in self.real:
             return await super()._result_of(running)

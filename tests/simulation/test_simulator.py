@@ -6,7 +6,7 @@ from any_agent import check
 
 from pipeflow import FrameProcessor, LLMContextAggregatorPair, TranscriptionFrame, open_pipeline
 from pipeflow.conversation.floor import Floor
-from pipeflow.conversation.tools.runner import _Running
+from pipeflow.conversation.tools.rounds import RunningCall
 from pipeflow.conversation.user import LLMUserAggregator
 from pipeflow.runtime import lifetime, stage
 from pipeflow.runtime.drain import Drain
@@ -96,7 +96,7 @@ BREAKS = {
     "swallows crashes": ("P8", lambda patch: patch(stage.Stage, "fail", lambda *_: None)),
     "counts sent audio as heard": ("P[59]", counts_sent_audio_as_heard),
     "repeats words on resuming": ("P9", resumes_from_the_start_of_the_sentence),
-    "loses tool results": ("P9", lambda patch: patch(_Running, "store", lambda *_: None)),
+    "loses tool results": ("P9", lambda patch: patch(RunningCall, "store", lambda *_: None)),
     "answers twice": ("P9", answers_twice),
 }
 

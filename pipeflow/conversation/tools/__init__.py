@@ -1,1 +1,1 @@
-"""Tools: their schemas, their calls in a context, and running them."""
+"""Tool calls: how a context keeps them, and running them. `pipeflow.functions` has the schemas."""

@@ -1,14 +1,18 @@
-"""Runs the tools that an LLM calls, and gives every call exactly one result."""
+"""Runs the tools that an LLM calls, and gives every call exactly one result.
+
+A call and its result message enter the context together, and the result is filled in later. So the
+context is valid for a request at any moment, however the call ends.
+"""
 
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import trio
-from attrs import define, evolve, field
+from attrs import evolve
 
 from pipeflow.bridge import run_asyncio, run_blocking
 from pipeflow.conversation.context import LLMContext
@@ -16,22 +20,18 @@ from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.calls import (
     RUNNING_CONTENT,
     ToolCall,
-    answer_call,
-    as_content,
     as_message_part,
     result_message,
 )
 from pipeflow.conversation.tools.context import ToolContext, Wishes
-from pipeflow.conversation.tools.handover import replace_instructions
+from pipeflow.conversation.tools.rounds import Round, RunningCall
 from pipeflow.conversation.tools.speaking import ToolVoice
 from pipeflow.frames import FunctionCallInProgressFrame, FunctionCallResultFrame
 from pipeflow.frames.messages import Message, Tool
 from pipeflow.functions.tools import FunctionTool, Handler, ToolError
 from pipeflow.runtime.errors import logger
 from pipeflow.runtime.processor import FrameProcessor
-from pipeflow.runtime.tap import Listener, tapped
-
-__all__ = ["Round", "ToolCall", "ToolRunner", "lone"]
+from pipeflow.runtime.tap import tapped
 
 # The longest that a request waits for a cancelled tool to finish its cleanup.
 UNWINDING = 0.2
@@ -41,60 +41,8 @@ TIMED_OUT = {"error": "It timed out, so whether it took effect is unknown. Do no
 FAILED = {"error": "The tool failed. It may have had some effect."}
 
 
-@define(eq=False)
-class Round:
-    """The calls of one response."""
-
-    context: LLMContext
-    response: Message
-    unfinished: int
-    wants_follow_up: bool = False
-    end_reason: str | None = None
-
-    def grant(self, wishes: Wishes) -> None:
-        self.wants_follow_up |= not wishes.skips_follow_up
-        if wishes.end_reason is not None:
-            self.end_reason = wishes.end_reason
-        if wishes.instructions is not None:
-            replace_instructions(self.context.messages, wishes.instructions)
-        if wishes.tools is not None:
-            self.context.set_tools(wishes.tools)
-
-
-@define(eq=False)
-class _Running:
-    call: ToolCall
-    round: Round
-    message: Message
-    position: int  # where `message` was put in the context
-    is_offered: bool
-    handler: Handler | None
-    is_stored: bool = False
-    wishes: Wishes = field(factory=Wishes)
-    scope: trio.CancelScope = field(factory=trio.CancelScope)
-    finished: trio.Event = field(factory=trio.Event)
-    listeners: Sequence[Listener] = ()  # of what it says, and then of its result and wishes
-
-    def store(self, result: Any) -> None:
-        messages, at = self.round.context.messages, self.position
-        self.message["content"], self.is_stored = as_content(result), True
-        likeliest_first = itertools.chain(messages[at : at + 1], reversed(messages))
-        if not any(each is self.message for each in likeliest_first):
-            answer_call(messages, self.call, result)  # the messages were replaced
-
-    def is_at_end_of(self, context: LLMContext) -> bool:
-        latest = reversed(context.messages)
-        return self.message in itertools.takewhile(lambda each: each["role"] == "tool", latest)
-
-    def place_for_speech(self) -> Message | None:
-        """Words said before the result belong before it, unless the caller has spoken since."""
-        return self.round.response if self.is_at_end_of(self.round.context) else None
-
-
 class ToolRunner:
-    """A call and its result message enter the context together, and the result is filled in
-    later. So the context is valid for a request at any moment, however the call ends.
-    """
+    """Runs each call in a task of `host`, and gives `on_finished` each round that is done."""
 
     def __init__(
         self,
@@ -106,7 +54,7 @@ class ToolRunner:
         self.voice = ToolVoice(host)
         self._host = host
         self._on_finished, self._may_speak = on_finished, may_speak
-        self._running: list[_Running] = []
+        self._running: list[RunningCall] = []
         self._ids = map("call_{}".format, itertools.count(1))
 
     @property
@@ -128,7 +76,7 @@ class ToolRunner:
             registered = self.registered.get(call.name) if tool else None
             handler = tool.handler if isinstance(tool, FunctionTool) else registered
             message = result_message(call, RUNNING_CONTENT)
-            started.append(_Running(call, round_, message, at, bool(tool), handler))
+            started.append(RunningCall(call, round_, message, at, bool(tool), handler))
         response["tool_calls"] = [as_message_part(each.call) for each in started]
         context.add_messages([response, *(each.message for each in started)])
         self._running += started
@@ -160,7 +108,7 @@ class ToolRunner:
         for each in self._running:
             each.scope.deadline = min(each.scope.deadline, trio.current_time() + seconds)
 
-    async def _run(self, running: _Running) -> None:
+    async def _run(self, running: RunningCall) -> None:
         call, host, round_ = running.call, self._host, running.round
         result: Any = CANCELLED
         try:
@@ -187,7 +135,7 @@ class ToolRunner:
         )
         await host.emit_event("on_tool_result", call, result)
 
-    async def _result_of(self, running: _Running) -> Any:
+    async def _result_of(self, running: RunningCall) -> Any:
         name, host = running.call.name, self._host
         if not running.is_offered:
             return {"error": f"There is no tool named {name!r}."}
@@ -212,7 +160,7 @@ class ToolRunner:
         logger.warning("%s: the tool %s took over %g s", host.name, name, timeout)
         return TIMED_OUT
 
-    async def _call(self, running: _Running, handler: Handler) -> Any:
+    async def _call(self, running: RunningCall, handler: Handler) -> Any:
         call, pipeline, wishes = running.call, self._host.pipeline, Wishes()
         assert pipeline
         say = partial(self._say, running)
@@ -229,7 +177,7 @@ class ToolRunner:
         running.wishes = wishes
         return result
 
-    async def _say(self, running: _Running, text: str) -> bool:
+    async def _say(self, running: RunningCall, text: str) -> bool:
         for listen in running.listeners:
             listen(text)
         await trio.lowlevel.checkpoint()

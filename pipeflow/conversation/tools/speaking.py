@@ -1,7 +1,7 @@
 """Says a tool's words between the LLM's responses, and finds out whether they were heard."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 from attrs import define, field
@@ -54,23 +54,27 @@ class _Saying:
         return _letters(self.text) in _letters("".join(self._heard))
 
 
+class _Turn:
+    """A lock that costs no task switch when it is free."""
+
+    def __init__(self) -> None:
+        self._lock = trio.StrictFIFOLock()
+
+    async def __aenter__(self) -> None:
+        try:
+            self._lock.acquire_nowait()
+        except trio.WouldBlock:
+            await self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
+
+
 class ToolVoice:
     def __init__(self, host: FrameProcessor) -> None:
         self._host = host
-        self._turn = trio.StrictFIFOLock()
+        self.turn = _Turn()  # held while a response is pushed, so that no other begins inside it
         self._sayings: set[_Saying] = set()
-
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """Held while a response is pushed, so that no other begins inside it."""
-        try:
-            self._turn.acquire_nowait()
-        except trio.WouldBlock:
-            await self._turn.acquire()
-        try:
-            yield
-        finally:
-            self._turn.release()
 
     def interrupt(self) -> None:
         for saying in self._sayings:
@@ -96,7 +100,7 @@ class ToolVoice:
 
     async def _push(self, saying: _Saying, place: Place) -> None:
         """In a task of its own, so that a tool's timeout can't leave the response open."""
-        async with self.turn():
+        async with self.turn:
             if saying in self._sayings:
                 await self._host.push_frame(ToolSpeechStartFrame(place(), saying))
                 await self._host.push_frame(TTSSpeakFrame(saying.text))

@@ -92,7 +92,7 @@ class OpenAIRealtimeService(HostedService, LLMService):
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, TTSSpeakFrame):
-            async with self._runner.voice.turn():
+            async with self._runner.voice.turn:
                 return await self._say(frame.text)
         if isinstance(frame, StartFrame):
             self.start_task(self._keep_connected, daemon=True)
