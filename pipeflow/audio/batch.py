@@ -1,5 +1,6 @@
 """Voice detection for all of a process's calls together, at a third of the cost of each alone."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 
 import trio
@@ -91,12 +92,14 @@ class _Batch:
         self._due[stream] = None
 
     async def run(self) -> None:
+        next_run = -math.inf
         while True:
             await self._has_work.wait()
+            if trio.current_time() < next_run:  # seldom, so a quiet process isn't woken twice
+                await trio.sleep_until(next_run)
             self._has_work = trio.Event()
             next_run = trio.current_time() + INTERVAL
             self._run_due()
-            await trio.sleep_until(next_run)
 
     def _run_due(self) -> None:
         streams, self._due = self._due, {}

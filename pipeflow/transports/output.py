@@ -150,7 +150,8 @@ class BaseOutputTransport(ReplyOutput):
             if isinstance(frame, _ENDS_AUDIO) and not getattr(frame, "continues", False):
                 playback.add_audio(self._converter.flush())
             playback.add(frame)
-        self._keep_playing(even_for_cues=playback.is_held)
+        if playback.is_held or not self._playing or self._next_step_at() < self._nap.deadline:
+            self._keep_playing(even_for_cues=playback.is_held)
         await self._report(playback.release(now))
         while (excess := playback.unheard(now) - MOST_BUFFERED) > TOLERANCE and frame.interruptible:
             await trio.sleep(excess + self._lead)
@@ -186,16 +187,18 @@ class BaseOutputTransport(ReplyOutput):
         playback = self._playback
         while True:
             now = trio.current_time()
-            write_at = playback.next_write_at(self._lead)
             if self._to_clear:
                 await self._clear()
             elif released := playback.release(now):
                 await self._report(released)
-            elif write_at <= now + TOLERANCE and not self.interruption_pending:
+            elif (
+                playback.next_write_at(self._lead) <= now + TOLERANCE
+                and not self.interruption_pending
+            ):
                 await self._write(playback.take_audio(self._chunk_size))
             elif playback.timeline.is_playing(now) and not self.interruption_pending:
                 with self.working(has_own_timeout=True):
-                    await self._sleep_until(min(write_at, playback.next_cue_at()))
+                    await self._sleep_until(self._next_step_at())
             elif playback.is_held and playback.has_backlog and not self.interruption_pending:
                 await self._report([])
                 with self.working(has_own_timeout=True):
@@ -204,6 +207,9 @@ class BaseOutputTransport(ReplyOutput):
             else:
                 self._playing = False
                 return await self._report([])
+
+    def _next_step_at(self) -> float:
+        return min(self._playback.next_write_at(self._lead), self._playback.next_cue_at())
 
     async def _sleep_until(self, deadline: float) -> None:
         with trio.CancelScope(deadline=deadline) as self._nap:
