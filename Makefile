@@ -22,5 +22,7 @@ $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet uv==0.14.0
 
+# Such as: make bench ARGS="runtime tools"
 bench: setup
-	$(UV) run --no-sync --with 'pipecat-ai[anthropic,websocket]==1.15.0' --with uvloop python benchmarks/compare.py
+	$(UV) run --no-sync --with 'pipecat-ai[anthropic,deepgram,google,tracing,websocket]==1.15.0' \
+		--with psutil --with uvloop python -m benchmarks $(ARGS)

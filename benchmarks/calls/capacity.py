@@ -3,8 +3,8 @@
 from attrs import frozen
 
 from benchmarks.calls.cost import PROVIDERS, TWILIO, trials
-from benchmarks.calls.tables import table
 from benchmarks.calls.trial import Setup, Trial, run_trial
+from benchmarks.tables import table
 from pipeflow.server import Limits
 
 # Replies begin to be late at about this share of a core.

@@ -5,9 +5,9 @@ from functools import cache
 from attrs import frozen
 
 from benchmarks.calls.callers import Page, PipecatClient, Twilio
-from benchmarks.calls.tables import table
 from benchmarks.calls.trial import Setup, Trial, run_trial
 from benchmarks.calls.webrtc_caller import WebRTC
+from benchmarks.tables import table
 
 
 @frozen

@@ -11,8 +11,8 @@ from benchmarks.calls.scripted import (
     REPLY,
     STT_TAKES,
 )
-from benchmarks.calls.tables import table
 from benchmarks.calls.trial import Setup, run_trial
+from benchmarks.tables import table
 
 CALLS = 9
 # The silence after which both libraries' voice detection reports a pause.

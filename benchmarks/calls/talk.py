@@ -7,7 +7,7 @@ import tempfile
 
 from attrs import frozen
 
-from benchmarks.calls.tables import table
+from benchmarks.tables import table
 
 QUESTIONS = (
     "What is the capital of France?",
