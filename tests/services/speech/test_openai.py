@@ -70,8 +70,11 @@ async def played(fake, answer):
         ("localhost", "gpt-transcribe", OLDER),
     ],
 )
-async def test_hints_have_the_names_that_the_model_and_host_know(fake, host, model, hints):
-    change = STTUpdateSettingsFrame({"language": "pt-BR", "vocabulary": NEWER["keywords"]})
+@pytest.mark.parametrize("language", ["pt-BR", "pt_BR"])
+async def test_hints_have_the_names_that_the_model_and_host_know(
+    fake, host, model, hints, language
+):
+    change = STTUpdateSettingsFrame({"language": language, "vocabulary": NEWER["keywords"]})
     async with fake.serving():
         stt = fake.service(model=model)
         stt.endpoint.host = host  # only its name: the URL is still the local server's
