@@ -22,23 +22,24 @@ class UtteranceCutter:
         self._converter = AudioConverter(sample_rate)
         self._recent: deque[tuple[bytes, int, int, float]] = deque()
         self._recent_seconds = 0.0
-        self._speech: bytearray | None = None
+        # Of the utterance under way, what has not been given out.
+        self.speech: bytearray | None = None
 
     @property
     def held_seconds(self) -> float:
-        return len(self._speech or b"") / 2 / self._rate
+        return len(self.speech or b"") / 2 / self._rate
 
     def start(self) -> None:
-        if self._speech is None:
+        if self.speech is None:
             converted = (self._converter.convert(*chunk[:3]) for chunk in self._recent)
-            self._speech = bytearray().join(converted)
+            self.speech = bytearray().join(converted)
             self._recent.clear()
             self._recent_seconds = 0.0
 
     def feed(self, audio: bytes, sample_rate: int, num_channels: int) -> list[bytes]:
-        if self._speech is not None:
-            self._speech += self._converter.convert(audio, sample_rate, num_channels)
-            return self._cut_if_long(self._speech)
+        if self.speech is not None:
+            self.speech += self._converter.convert(audio, sample_rate, num_channels)
+            return self._cut_if_long(self.speech)
         seconds = len(audio) / (2 * num_channels * sample_rate)
         # The newest chunk doesn't count towards the lead-in: speech may begin anywhere in it.
         while self._recent and self._recent_seconds - self._recent[0][3] >= LEAD_IN:
@@ -49,7 +50,7 @@ class UtteranceCutter:
         return []
 
     def stop(self) -> list[bytes]:
-        speech, self._speech = self._speech, None
+        speech, self.speech = self.speech, None
         if speech is None:
             return []
         speech += self._converter.flush()

@@ -47,6 +47,9 @@ class Timer:
         stage = self._processor._runtime_stage
         if stage is None or (self._interruptible and stage.run.hung_up):
             return self.cancel()
+        if delay <= 0 and not self._daemon:
+            self.cancel()
+            return self._queue_call(stage)
         self._due = trio.current_time() + delay
         self._settings += 1
         if self._nap:
@@ -72,12 +75,15 @@ class Timer:
                 is_due = self._due is not None and self._due <= trio.current_time()
                 if is_due and not sleeper.dropped:
                     self._due = self._nap = None
-                    call = Call(partial(self._fire, self._settings), self._interruptible)
-                    stage.receive(call, DOWNSTREAM, Delivery.ORDERED)
+                    self._queue_call(stage)
         finally:
             stage.expectant -= self._awaits_input
         if self._sleeper is sleeper:
             self._sleeper = None
+
+    def _queue_call(self, stage: Stage) -> None:
+        call = Call(partial(self._fire, self._settings), self._interruptible)
+        stage.receive(call, DOWNSTREAM, Delivery.ORDERED)
 
     async def _fire(self, setting: int) -> None:
         if setting == self._settings:  # frames queued ahead of this call may have reset the timer

@@ -52,7 +52,7 @@ class RealtimeListener(SegmentedSTTService):
             session.drop_early_reply()
         await super().process_frame(frame, direction)
         # As it is spoken, so that little is left to send at the pause.
-        if (speech := self._cutter._speech) and session.is_open and not self._utterances:
+        if (speech := self._cutter.speech) and session.is_open and not self._utterances:
             session.upload(speech)
 
     async def transcribe(self, audio: bytes) -> str:
