@@ -19,8 +19,8 @@ from pipeflow.conversation.text_processors import LLMTextProcessor, StatelessTex
 from pipeflow.conversation.tools.context import ToolContext
 from pipeflow.conversation.transcript import TurnAwareTranscriptProcessor
 from pipeflow.conversation.trimming import ContextTrimmer
-from pipeflow.conversation.turn_params import TurnDetector
-from pipeflow.conversation.user import LLMUserAggregator, LLMUserAggregatorParams
+from pipeflow.conversation.turn_params import LLMUserAggregatorParams, TurnDetector
+from pipeflow.conversation.user import LLMUserAggregator
 from pipeflow.conversation.vision import VisionImageFrameAggregator
 from pipeflow.frames import *  # noqa: F403
 from pipeflow.functions.tools import ToolError, tool

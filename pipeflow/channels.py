@@ -283,7 +283,7 @@ class KeepLatest(_Backlog[T, T]):
         self.held = deque([item])
 
     async def release(self) -> None:
-        once = iter([True])
+        once = iter([True])  # an item that comes during the send waits for the next release
         await self._send_held(lambda: next(once, False))
         while len(self.held) > 1:
             self.held.popleft()

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self, get_args
 from attrs import define, field
 from attrs.validators import is_callable, optional
 
-from pipeflow.channels import Collect, Sink
+from pipeflow.channels import Collect, Filter, Map, Sink
 from pipeflow.conversation.context import ContextChange, LLMContext
 from pipeflow.frames import (
     Frame,
@@ -63,9 +63,10 @@ class LLMContextAggregator(FrameProcessor):
             raise TypeError(not_a(self.params_type.__name__, params))
         self._context = context or LLMContext()
         self._params = params or self.params_type()
+        # What has been stored and not yet announced: its text, if it has any, and its messages.
         self._stored: list[tuple[str, list[Message]]] = []
-        self._storing = ""
-        self._turn: Collect[str] = Collect(Sink(self._store))
+        self._storing = ""  # while a custom callback has it
+        self._turn: Collect[str] = Collect(Map(self._joined, Filter(bool, Sink(self._store))))
 
     def __call__(self) -> Self:
         """So that `pair.user()` is `pair.user`."""
@@ -109,10 +110,8 @@ class LLMContextAggregator(FrameProcessor):
             await self._turn.flush()
             await self._announce()
 
-    async def _store(self, parts: list[str]) -> None:
+    async def _store(self, text: str) -> None:
         """Write a turn into the context. It does not wait, unless a custom callback does."""
-        if not (text := self._joined(parts)):
-            return
         if callback := self._params.custom_append_callback:
             self._storing, before = text, len(self._context.messages)
             try:
@@ -133,4 +132,4 @@ class LLMContextAggregator(FrameProcessor):
         stored, self._stored = self._stored, []
         for _, messages in stored:
             await self.push_frame(LLMMessagesAppendFrame(messages, applied=True))
-        return [text for text, _ in stored]
+        return [text for text, _ in stored if text]

@@ -1,4 +1,9 @@
-"""Stores what the caller heard of each reply."""
+"""Stores what the caller heard of each reply.
+
+`Hearing` says what was heard, and that is stored when its reply ends. A response that calls tools
+is the hard case: the LLM service puts it in the context at once, with its results after it, and
+its words are filled in here when they have been heard.
+"""
 
 from collections.abc import Callable, Mapping
 from copy import copy
@@ -105,8 +110,12 @@ class LLMAssistantAggregator(LLMContextAggregator):
 
     @property
     def has_all_heard_words(self) -> bool:
-        """Whether all that the caller has heard is in the context."""
+        """Whether no reply is under way, and all that the caller has heard is in the context."""
         return self._hearing.is_up_to_date and not self._turn.items
+
+    @property
+    def has_words_to_store(self) -> bool:
+        return bool(self._turn.items) or self._hearing.has_words_on_their_way
 
     async def wait_for_heard_words(self) -> None:
         await self._wait(lambda: self.has_all_heard_words, self._hearing.path)
@@ -140,13 +149,12 @@ class LLMAssistantAggregator(LLMContextAggregator):
             self._context.add_messages(messages)
             self._stored.append(("", messages))
 
-    async def _store(self, parts: list[str]) -> None:
-        if text := self._joined(parts):
-            self.replies_stored += 1
-            self._events.append((text, self._was_interrupted))
-            if self._response and "tool_calls" not in self._response:
-                self._response["content"] = text  # tells the LLM service that it was heard
-        await super()._store(parts)
+    async def _store(self, text: str) -> None:
+        self.replies_stored += 1
+        self._events.append((text, self._was_interrupted))
+        if self._response and "tool_calls" not in self._response:
+            self._response["content"] = text  # tells the LLM service that it was heard
+        await super()._store(text)
 
     def _add(self, text: str) -> Message:
         # A response that called tools is in the context already, ahead of their results.

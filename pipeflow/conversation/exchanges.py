@@ -9,13 +9,14 @@ No I/O and no clock: frames in, news out.
     a reply cut short     ends the turn, if any of that reply was heard
 
 Words can arrive ahead of the news of what they interrupted, so they wait for that reply to end.
+Those that come once a notice is on its way wait until the last notice is over, as their turn does.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable
 
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from pipeflow.conversation.turn_rules import Act, State
 from pipeflow.conversation.turns import Step, TurnTaking
@@ -68,29 +69,32 @@ class _Words:
 class Exchanges:
     """`turns` follows the caller as their aggregator does, and so judges their words alike."""
 
-    def __init__(self, turns: TurnTaking, tell: Callable[[News], None]) -> None:
-        self._turns, self._tell = turns, tell
+    def __init__(
+        self, turns: TurnTaking, replies_pending: Callable[[], int], tell: Callable[[News], None]
+    ) -> None:
+        self._turns, self._replies_pending, self._tell = turns, replies_pending, tell
         self._turn: Exchange | None = None
         self._count = self._replies_ended = self._after_reply = 0
-        self._last_end = float("-inf")
+        self._last_end = -math.inf
         self._began = 0.0
         self._had_words = self._in_reply = False
         self._waiting: deque[_Words] = deque()
+        self._behind_notice: list[_Words] = []
         self._heard: list[str] = []
 
-    def from_caller(self, frame: Frame, now: float, replies_pending: int) -> None:
-        """Take words or a signal. `replies_pending` have begun, and their end is yet to come."""
-        self._catch_up(now)
-        self._after_reply = self._replies_ended + replies_pending
+    def from_caller(self, frame: Frame, now: float) -> None:
+        """Take words, a key or a signal."""
+        self.catch_up(now)
+        self._after_reply = self._replies_ended + self._replies_pending()
         if self._turns.state is State.IDLE:
             self._began = now
         if not isinstance(frame, TextFrame) or frame.text.strip():
             self._follow(self._turns.take(frame, now))
-        self._catch_up(now)
+        self.catch_up(now)
 
     def from_bot(self, heard: Frame, now: float) -> None:
         """Take one of the frames that `Hearing.translate` gives."""
-        self._catch_up(now)
+        self.catch_up(now)
         if not isinstance(heard, TextFrame | ReplyEndFrame):
             self._store_reply()
             self._in_reply = True
@@ -106,7 +110,7 @@ class Exchanges:
                 self._end(now)
             self._in_reply = False
             self._replies_ended += 1
-            self._catch_up(now)
+            self.catch_up(now)
 
     def close(self, now: float) -> None:
         self._follow(self._turns.finish(now))
@@ -114,15 +118,20 @@ class Exchanges:
             self._store_words(self._waiting.popleft())
         self._end(now)
 
-    def _catch_up(self, now: float) -> None:
+    def catch_up(self, now: float) -> None:
         """There is no timer here, so time is followed whenever something happens."""
-        while (due := self._turns.due) is not None and due <= now:
+        while (due := self._turns.due) <= now:
             self._follow(self._turns.advance(due if due > -math.inf else now))
         self._follow(self._turns.advance(now))
         while self._waiting and self._waiting[0].after_reply <= self._replies_ended:
             self._store_words(self._waiting.popleft())
 
     def _follow(self, steps: list[Step]) -> None:
+        is_queued = self._turns.state is State.QUEUED
+        if self._behind_notice and not is_queued:
+            self._after_reply = self._replies_ended + self._replies_pending()
+            self._waiting += (evolve(w, after_reply=self._after_reply) for w in self._behind_notice)
+            self._behind_notice.clear()
         for act, frames in steps:
             self._had_words &= act is not Act.END
             for frame in frames:
@@ -131,7 +140,7 @@ class Exchanges:
                 words = _Words(
                     frame.text.strip(), self._began, carry_on, is_aside, self._after_reply
                 )
-                self._waiting.append(words)
+                (self._behind_notice if is_queued else self._waiting).append(words)
                 self._had_words |= not is_aside
 
     def _store_words(self, words: _Words) -> None:

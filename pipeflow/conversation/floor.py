@@ -56,9 +56,12 @@ class Floor:
         self.listeners: list[Callable[[], object]] = []
         self._holders: set[object] = set()
         self._released = trio.Event()
-        self._notices: set[object] = set()
+        self._notices = 0
         self._heard: deque[str] = deque(maxlen=WORDS_KEPT)
         self._is_reply_over = False
+        # The frame that last made a user aggregator interrupt, and those that have had it.
+        self._cause: Frame | None = None
+        self._told_of_cause: list[FrameProcessor] = []
         if self.output:
             self.output.listeners += (self._note_heard,)
 
@@ -89,7 +92,7 @@ class Floor:
 
     @property
     def is_protected(self) -> bool:
-        return bool(self._notices)
+        return self._notices > 0
 
     @property
     def heard(self) -> str:
@@ -132,30 +135,34 @@ class Floor:
                 self._released = trio.Event()
             await self._released.wait()
 
+    def is_first_to_interrupt(self, user: FrameProcessor, cause: Frame | None) -> bool:
+        """Parallel branches get the same frame. A second interruption would drop a request."""
+        if cause is None:
+            return True
+        if is_first := cause is not self._cause or user in self._told_of_cause:
+            self._cause, self._told_of_cause = cause, []
+        self._told_of_cause.append(user)
+        return is_first
+
     def note_tool(self, change: int) -> None:
         self.tools_running += change
         self.changed_at = trio.current_time()
 
     def protect(self, host: FrameProcessor) -> Frame:
         """Let no caller interrupt until the frame that this returns has been played."""
-        self._notices.add(notice := object())
-        self._tell_listeners()
 
-        def end() -> None:
-            if notice in self._notices:
-                self._notices.remove(notice)
-                self._tell_listeners()
-
-        async def end_if_lost() -> None:
+        async def end_when_quiet() -> None:  # in case that frame is lost
             try:
                 await self.wait_until_quiet()
             finally:
-                end()
+                self._count_notice(-1)
 
-        host.start_task(end_if_lost, daemon=True, interruptible=True)
-        return Checkpoint(end)
+        self._count_notice(+1)
+        # It ends in this task, by when the output has told of all that was played up to there.
+        return Checkpoint(host.start_task(end_when_quiet, daemon=True, interruptible=True).cancel)
 
-    def _tell_listeners(self) -> None:
+    def _count_notice(self, change: int) -> None:
+        self._notices += change
         for listener in self.listeners:
             listener()
 

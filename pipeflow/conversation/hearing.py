@@ -95,6 +95,10 @@ class Hearing:
         return not (self._on_its_way or (self._output and self._output.in_reply))
 
     @property
+    def has_words_on_their_way(self) -> bool:
+        return any(isinstance(each, TextFrame) for each in self._on_its_way)
+
+    @property
     def replies_pending(self) -> int:
         """How many replies have begun whose `ReplyEndFrame` has yet to come out of `translate`."""
         is_open = self._output.in_reply if self._output else self._in_response

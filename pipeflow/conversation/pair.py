@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pipeflow.conversation.aggregator import LLMContextAggregator
 from pipeflow.conversation.assistant import LLMAssistantAggregator, LLMAssistantAggregatorParams
 from pipeflow.conversation.context import LLMContext
-from pipeflow.conversation.user import LLMUserAggregator, LLMUserAggregatorParams
+from pipeflow.conversation.turn_params import LLMUserAggregatorParams
+from pipeflow.conversation.user import LLMUserAggregator
 
 
 class LLMContextAggregatorPair:

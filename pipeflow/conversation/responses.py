@@ -1,5 +1,6 @@
 """Gathers one side's whole response into a single `TextFrame`, with no context involved."""
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from typing import ClassVar
@@ -88,7 +89,7 @@ class UserResponseAggregator(ChannelProcessor):
         now = trio.current_time()
         if not self._turn.note_signal(frame, now):
             self._turn.got_words(now)
-        if (due := self._turn.due) is None:
+        if (due := self._turn.due) == math.inf:
             self._timer.cancel()
         elif self.pipeline:
             self._timer.set(due - now)

@@ -53,9 +53,9 @@ class TurnClock:
     _spoken_turn_closed_at: float = -math.inf
 
     @property
-    def due(self) -> float | None:
+    def due(self) -> float:
         if self.speaking or not self.is_open:
-            return None
+            return math.inf
         if self._transcribing:
             return self.paused_at + TRANSCRIPTION_LIMIT
         if self._transcripts_due > 0:
@@ -67,40 +67,37 @@ class TurnClock:
     def awaits_transcript(self) -> bool:
         return self.is_open and (self._awaits_words or self._transcribing > 0)
 
+    @property
+    def transcripts_on_their_way(self) -> int:
+        return max(self._transcripts_due, 0)
+
+    @property
+    def is_transcribing(self) -> bool:
+        """Whether STT has said that it owes an answer. A streaming one never does."""
+        return self._transcribing > 0 or self._transcripts_due > 0
+
     def note_signal(self, frame: Frame, now: float) -> bool:
         """Follow a signal from voice detection or STT. Returns whether `frame` was one."""
         if isinstance(frame, UserStartedSpeakingFrame):
-            self.started_speaking()
+            self.is_open = self.speaking = self._spoken = self._awaits_words = True
         elif isinstance(frame, UserStoppedSpeakingFrame):
-            self.stopped_speaking(now)
+            self.speaking, self.paused_at = False, now
         elif isinstance(frame, STTStartedFrame):
-            self.began_transcribing()
+            self._transcribing += 1
         elif isinstance(frame, STTStoppedFrame):
-            self.finished_transcribing(now, had_words=frame.had_words)
+            self._finished_transcribing(now, had_words=frame.had_words)
         elif isinstance(frame, InterimTranscriptionFrame):
-            self.got_guess()
+            self._awaits_words = True
         else:
             return False
         return True
 
-    def started_speaking(self) -> None:
-        self.is_open = self.speaking = self._spoken = self._awaits_words = True
-
-    def stopped_speaking(self, now: float) -> None:
-        self.speaking, self.paused_at = False, now
-
-    def began_transcribing(self) -> None:
-        self._transcribing += 1
-
-    def finished_transcribing(self, now: float, *, had_words: bool) -> None:
+    def _finished_transcribing(self, now: float, *, had_words: bool) -> None:
         self._transcribing = max(self._transcribing - 1, 0)
         self._transcripts_due += had_words
         self._awaits_words = self._transcripts_due > 0
         if self._awaits_words:  # this signal overtook them
             self.paused_at = now
-
-    def got_guess(self) -> None:
-        self._awaits_words = True
 
     def got_words(self, now: float) -> None:
         self._transcripts_due = max(self._transcripts_due - 1, -self._transcribing)

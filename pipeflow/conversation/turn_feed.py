@@ -15,8 +15,10 @@ from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.exchanges import Exchanges, News
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.hearing import Hearing, ReplyOutput
-from pipeflow.conversation.turns import SIGNALS, TurnTaking
-from pipeflow.conversation.user import LLMUserAggregator, LLMUserAggregatorParams
+from pipeflow.conversation.turn_clock import SIGNALS
+from pipeflow.conversation.turn_params import LLMUserAggregatorParams
+from pipeflow.conversation.turns import TurnTaking
+from pipeflow.conversation.user import LLMUserAggregator
 from pipeflow.frames import (
     CancelFrame,
     Frame,
@@ -55,8 +57,10 @@ class TurnFeed:
         user, output = _first(LLMUserAggregator, chain), _first(ReplyOutput, chain)
         assistant = _first(LLMAssistantAggregator, chain[here:] if stage else chain)
         params = user.params if user else LLMUserAggregatorParams(end_of_turn_silence=0)
-        turns = TurnTaking(params, Floor.of(user) if user else Floor(None), _is_finished)
-        self._exchanges = Exchanges(turns, self._post)
+        floor = Floor.of(user) if user else Floor(None)
+        turns = TurnTaking(params, floor, _is_finished)
+        self._exchanges = Exchanges(turns, lambda: self._hearing.replies_pending, self._post)
+        floor.listeners.append(lambda: self._exchanges.catch_up(self._now()))
         self._plain_text_is_callers = user is not None
 
         self._sees_caller = user not in chain[:here]
@@ -105,7 +109,7 @@ class TurnFeed:
             and not isinstance(frame, LLMTextFrame | TTSTextFrame)
         )
         if is_callers := is_callers and direction is DOWNSTREAM:
-            self._exchanges.from_caller(frame, self._now(), self._hearing.replies_pending)
+            self._exchanges.from_caller(frame, self._now())
         return is_callers
 
     def _from_bot(self, frame: Frame, direction: FrameDirection = DOWNSTREAM) -> None:

@@ -8,10 +8,10 @@ draft of the answer, and the silence then decides between confirming and discard
 rule in a state changes nothing.
 """
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 
-class State(Enum):
+class State(StrEnum):
     IDLE = auto()
     MUTED = auto()  # a sound that is being ignored, and its words with it
     UNSURE = auto()  # a sound over a reply, which may come to nothing
@@ -20,7 +20,7 @@ class State(Enum):
     DRAFTED = auto()  # a turn that has paused, with its answer under way
 
 
-class Event(Enum):
+class Event(StrEnum):
     SOUND = auto()
     SOUND_TO_HOLD_FOR = auto()  # over a reply
     SOUND_TO_PLAY_OVER = auto()  # over a reply that is not to be held
@@ -36,12 +36,13 @@ class Event(Enum):
     HUNG_UP = auto()
 
 
-class Act(Enum):
+class Act(StrEnum):
     HOLD = auto()
     RELEASE = auto()
     INTERRUPT = auto()
     KEEP = auto()  # these words are part of the turn
     NOTE = auto()  # these words are for the transcript alone
+    STORE = auto()  # the words so far, ahead of uninterruptible speech
     DRAFT = auto()
     DISCARD = auto()
     END = auto()  # store the turn, and answer it or confirm its draft
@@ -51,6 +52,8 @@ S, E, A = State, Event, Act
 TAKE_OVER = (A.INTERRUPT, A.RELEASE, A.KEEP)
 ANY_SOUND = (E.SOUND, E.SOUND_TO_HOLD_FOR, E.SOUND_TO_PLAY_OVER)
 NO_TURN = (S.IDLE, S.MUTED)
+IN_TURN = (S.QUEUED, S.OPEN, S.DRAFTED)
+WITH_WORDS = (A.KEEP, A.NOTE)
 
 # In these states           these events                      do this          and lead to
 RULES = (
@@ -72,13 +75,13 @@ RULES = (
     ((S.QUEUED,),           (E.FREED,),                       (A.INTERRUPT,),  S.OPEN),
 
     ((S.OPEN,),             ANY_SOUND,                        (A.INTERRUPT,),  S.OPEN),
-    ((S.OPEN,),             (E.WORDS,),                       (A.KEEP,),       S.OPEN),
-    ((S.OPEN,),             (E.PROTECTED,),                   (),              S.QUEUED),
+    ((S.OPEN,),             (E.WORDS, E.WORDS_TO_QUEUE),      (A.KEEP,),       S.OPEN),
+    ((S.OPEN,),             (E.PROTECTED,),                   (A.STORE,),      S.QUEUED),
     ((S.OPEN,),             (E.PAUSE,),                       (A.DRAFT,),      S.DRAFTED),
     ((S.OPEN, S.DRAFTED),   (E.SILENCE,),                     (A.END,),        S.IDLE),
 
     ((S.DRAFTED,),          (*ANY_SOUND, E.WORDS),            (A.DISCARD, A.KEEP), S.OPEN),
-    ((S.DRAFTED,),          (E.PROTECTED,),                   (A.DISCARD,),    S.QUEUED),
+    ((S.DRAFTED,),          (E.PROTECTED,),                   (A.DISCARD, A.STORE), S.QUEUED),
 )  # fmt: skip
 RULE_FOR = {
     (state, event): (acts, following)

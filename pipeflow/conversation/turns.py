@@ -1,6 +1,15 @@
 """Turn taking. No I/O and no clock: the caller's frames go in, and things to do come out.
 
-What the bot is doing, and what the words mean, make each frame an event of `turn_rules`.
+`TurnTaking` makes each frame an event of `turn_rules`, whose table says what to do. It asks:
+
+    Floor        what the bot is doing, which decides what a sound is
+    intent_of    whether words said over the bot are a turn, feedback or its own echo
+    Repeats      whether a transcript is one that came before
+    WordOrder    where typed text goes among spoken words
+    TurnClock    when the caller has finished
+
+Words are *undecided* until a rule keeps them for the turn or notes them for the transcript. Those
+that neither happens to are dropped at the next silence.
 """
 
 import math
@@ -9,9 +18,10 @@ from typing import NamedTuple
 
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.repeats import Repeats
-from pipeflow.conversation.turn_clock import LATE_WORDS, SIGNALS, TurnClock
+from pipeflow.conversation.turn_clock import LATE_WORDS, TurnClock
 from pipeflow.conversation.turn_params import LLMUserAggregatorParams
-from pipeflow.conversation.turn_rules import RULE_FOR, A, Act, E, Event, S
+from pipeflow.conversation.turn_rules import IN_TURN, RULE_FOR, WITH_WORDS, A, Act, E, Event, S
+from pipeflow.conversation.word_order import WordOrder
 from pipeflow.frames import (
     Frame,
     InputDTMFFrame,
@@ -25,9 +35,6 @@ from pipeflow.frames import (
 from pipeflow.text.intent import Intent, intent_of, is_noise, plain_words
 from pipeflow.text.words import join_phrases
 
-__all__ = ["SIGNALS", "Step", "TurnTaking"]
-
-
 # A reply is held for no longer, so that endless noise can't stall a call.
 LONGEST_HOLD = 15.0
 # After this many sounds that came to nothing, as with an echo, a reply is no longer held for one.
@@ -38,6 +45,7 @@ OUTLASTS_MUTE = 0.7
 ECHO_TAIL = 1.0
 # A draft with less of a head start than this isn't worth a request.
 LEAST_HEAD_START = 0.03
+# A timer that was set for a time may, in floating point, fire just short of it.
 TOLERANCE = 1e-9
 
 
@@ -55,43 +63,51 @@ class TurnTaking:
         floor: Floor,
         judge: Callable[[str], bool | None],
         *,
-        may_draft: Callable[[], bool] = bool,
+        may_draft: Callable[[], bool] = lambda: False,
     ) -> None:
         self.state = S.IDLE
         self.clock = TurnClock(params.end_of_turn_silence, params.transcript_timeout)
         self.last_sound_at = -math.inf
         self._params, self._floor, self._judge, self._may_draft = params, floor, judge, may_draft
         self._steps: list[Step] = []
+        self._order, self._repeats = WordOrder(self.clock), Repeats()
+        # This turn.
         self._undecided: list[TextFrame] = []
-        self._typed: list[TextFrame] = []  # waiting for the words that were spoken before them
         self._kept = ""
         self._keys, self._keys_due = "", -math.inf
         self._drafts = 0
-        self._is_judged = self._is_unfinished = self._sounded_since_typing = False
-        self._was_over_speech = self._was_protected = False
+        self._is_judged = self._is_unfinished = False
+        # The latest sound, whose words may come after it has been closed.
+        self._was_over_speech = self._was_muted = False
+        # The bot's reply.
+        self._was_protected = False
         self._hold_ends = math.inf
         self._false_alarms = (0, 0)  # the reply's number, and how many it has had
-        self._repeats = Repeats()
-        self._was_muted = False  # the latest sound
 
     @property
     def is_open(self) -> bool:
-        return self.state in (S.QUEUED, S.OPEN, S.DRAFTED)
+        return self.state in IN_TURN
 
     @property
-    def due(self) -> float | None:
-        """When `advance` next has something to do."""
-        due = min(self._silent_at, self._hold_ends if self.state is S.UNSURE else math.inf)
-        return None if due == math.inf else due
+    def due(self) -> float:
+        """When `advance` next has something to do: `inf` for never, and `-inf` for at once."""
+        return min(self._silent_at, self._hold_ends) if self.state is S.UNSURE else self._silent_at
+
+    def is_over(self, now: float) -> bool:
+        """Whether `advance` would end a turn."""
+        return self.is_open and self._silent_at <= now + TOLERANCE
 
     @property
     def _silent_at(self) -> float:
         due = self.clock.due
-        return math.inf if due is None or self.state is S.QUEUED else max(due, self._keys_due)
+        if due == math.inf or self.state is S.QUEUED:
+            return math.inf
+        return max(due, self._keys_due, self._order.due)
 
     def take(self, frame: Frame, now: float) -> list[Step]:
         """Follow the caller's words, a key, or one of `SIGNALS`."""
         self._follow_protection(now)
+        self._order.forget_overdue(now)
         if isinstance(frame, InputDTMFFrame):
             self._take_key(frame.digit, now)
         elif isinstance(frame, InputTextRawFrame):
@@ -100,8 +116,6 @@ class TurnTaking:
             self._take_spoken(frame, now)
         else:
             self._take_signal(frame, now)
-        if self._typed and not self.clock.awaits_transcript:
-            self._keep_typed()
         self._consider_pause(now)
         return self._taken()
 
@@ -138,7 +152,7 @@ class TurnTaking:
         acts, self.state = RULE_FOR.get((self.state, event), ((), self.state))
         for act in acts:
             words: list[TextFrame] = []
-            if act in (A.KEEP, A.NOTE):
+            if act in WITH_WORDS:
                 words, self._undecided = self._undecided, []
                 if not words:
                     continue
@@ -156,24 +170,24 @@ class TurnTaking:
             self._was_over_speech = self._floor.is_audible or (
                 self._was_over_speech and self.state is not S.IDLE
             )
-            self._sounded_since_typing = True
             self._repeats.note_sound(begins_turn=self.state is S.IDLE)
             self._forget_verdict()
             self._take_sound(now)
         elif isinstance(frame, UserStoppedSpeakingFrame):
             self.last_sound_at = now
             if self.state is S.MUTED and self._outlasts_mute(now):
-                self._fire_words()
+                self._fire(self._words_event)
             is_unannounced = self.state is S.IDLE and self._floor.is_muted(self._params.mute)
             self._was_muted = self.state is S.MUTED or is_unannounced
         elif isinstance(frame, InterimTranscriptionFrame):
             is_telling = self.state is S.UNSURE and len(frame.text.split()) > 1
             if self.state is S.DRAFTED:
-                self._fire_words()
+                self._fire(self._words_event)
             elif is_telling and self._intent(frame.text) is Intent.TURN:
                 self._false_alarms = (0, 0)  # it is worth holding for, but may yet come to nothing
                 self._take_sound(now)
         self.clock.note_signal(frame, now)
+        self._keep(self._order.take_signal(frame, now))
 
     def _take_sound(self, now: float) -> None:
         params, floor = self._params, self._floor
@@ -200,7 +214,7 @@ class TurnTaking:
             return
         if is_idle:
             if self._is_ignored(text, now):
-                return
+                return self._keep(self._order.take_spoken([], now))
             if not self._is_of_last_sound(now):
                 self._was_over_speech = self._floor.is_audible
         intent = self._intent(text)
@@ -209,13 +223,11 @@ class TurnTaking:
         if not is_idle or intent is Intent.TURN:
             self.clock.got_words(now)
         if intent is Intent.ECHO:
-            return
+            return self._keep(self._order.take_spoken([], now))
         self._keep_keys()
-        self._undecided.append(frame)
+        self._undecided += self._order.take_spoken([frame], now)
         if self.state is not S.MUTED:
-            self._fire_words() if intent is Intent.TURN else self._fire(E.FEEDBACK)
-        if self._sounded_since_typing:
-            self._keep_typed()
+            self._fire(self._words_event if intent is Intent.TURN else E.FEEDBACK)
 
     def _is_repeat(self, text: str, now: float) -> bool:
         until = now if self.clock.speaking else self.last_sound_at
@@ -246,14 +258,14 @@ class TurnTaking:
         has_stopped = self.is_open or not (floor.is_replying or self.state is S.MUTED)
         return Intent.TURN if intent is Intent.FEEDBACK and has_stopped else intent
 
-    def _fire_words(self) -> None:
-        self._fire(E.WORDS_TO_QUEUE if self._floor.is_protected else E.WORDS)
+    @property
+    def _words_event(self) -> Event:
+        return E.WORDS_TO_QUEUE if self._floor.is_protected else E.WORDS
 
     def _take_typed(self, frame: TextFrame) -> None:
         self._open_for_typing()
         self._keep_keys()
-        self._typed.append(frame)
-        self._sounded_since_typing = False
+        self._keep(self._order.take_typed(frame))
 
     def _take_key(self, key: str, now: float) -> None:
         self._open_for_typing()
@@ -265,22 +277,22 @@ class TurnTaking:
         if self.state is S.MUTED:  # the muted sound's words must not join this turn
             self._undecided.clear()
         self.clock.got_typed_text()
-        self._fire_words()
+        self._fire(self._words_event)
 
     def _keep_keys(self) -> None:
         keys, self._keys, self._keys_due = self._keys, "", -math.inf
         if keys:
-            self._undecided.append(InputTextRawFrame(f"[keypad: {keys}]"))
-            self._fire_words()
+            self._keep([InputTextRawFrame(f"[keypad: {keys}]")])
 
-    def _keep_typed(self) -> None:
-        if self._typed:
-            self._undecided += self._typed
-            self._typed = []
-            self._fire_words()
+    def _keep(self, words: list[TextFrame]) -> None:
+        if words:
+            self._undecided += words
+            self._fire(self._words_event)
 
     def _follow_protection(self, now: float) -> None:
         if self._was_protected != (is_protected := self._floor.is_protected):
+            if self._silent_at <= now + TOLERANCE:  # a turn that is over doesn't wait for a notice
+                self._fall_silent(now)
             self._was_protected, self._hold_ends = is_protected, math.inf
             self._fire(E.PROTECTED if is_protected else E.FREED)
             if self.state is S.UNSURE and not is_protected and self.clock.speaking:
@@ -296,10 +308,12 @@ class TurnTaking:
         self.clock.silence = params.end_of_turn_silence if is_finished else longer
 
     def _consider_pause(self, now: float) -> None:
+        """Once all the words so far are in, have them judged, and perhaps start a draft."""
         clock = self.clock
-        if self.state is not S.OPEN or not self._kept or self._keys:
+        if self.state is not S.OPEN or not self._kept or self._keys or self._order.typed_waiting:
             return
-        if clock.speaking or clock.awaits_transcript or clock.paused_at == -math.inf:
+        is_typed = clock.paused_at == -math.inf
+        if clock.speaking or clock.awaits_transcript or is_typed:
             return
         if not self._is_judged:
             self._is_judged = True
@@ -312,7 +326,7 @@ class TurnTaking:
             self._fire(E.PAUSE)
 
     def _fall_silent(self, now: float) -> None:
-        self._keep_typed()
+        self._keep(self._order.give_up())
         self._keep_keys()
         if self.state is S.UNSURE:
             reply, count = self._false_alarms

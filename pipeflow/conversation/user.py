@@ -1,4 +1,11 @@
-"""Carries out turn taking: one message and one request for each of the caller's turns."""
+"""Carries out turn taking: one message and one request for each of the caller's turns.
+
+`TurnTaking` decides, and this stage does the steps that it returns. Two things make that hard:
+
+- A step may wait, for room downstream or for an interrupted reply to be stored, and a speaking
+  signal is handled meanwhile. So steps that can wait go through a queue, and the rest skip it.
+- The context must read in order. So a turn is stored only once all that was heard before it is.
+"""
 
 import math
 from collections import deque
@@ -17,10 +24,11 @@ from pipeflow.conversation.floor import Draft, Floor
 from pipeflow.conversation.idle import IdleWatch
 from pipeflow.conversation.judging import Judge
 from pipeflow.conversation.pictures import Pictures
+from pipeflow.conversation.turn_clock import SIGNALS
 from pipeflow.conversation.turn_message import TurnMessage
 from pipeflow.conversation.turn_params import LLMUserAggregatorParams
 from pipeflow.conversation.turn_rules import Act, State
-from pipeflow.conversation.turns import SIGNALS, Step, TurnTaking
+from pipeflow.conversation.turns import Step, TurnTaking
 from pipeflow.frames import (
     CancelFrame,
     EndFrame,
@@ -44,8 +52,6 @@ from pipeflow.frames import (
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.timer import Timer
 from pipeflow.text.words import join_phrases
-
-__all__ = ["LLMUserAggregator", "LLMUserAggregatorParams"]
 
 # The longest that a turn waits for the interrupted reply before it to be stored.
 SETTLE_LIMIT = 10.0
@@ -83,12 +89,14 @@ class LLMUserAggregator(LLMContextAggregator):
         self._judge = Judge(self, params.turn_detector, self._on_verdict)
         self._timer = Timer(self, self._advance, awaits_input=True)
         self._idle = IdleWatch(params.idle_timeout or 0, partial(self.emit_event, "on_user_idle"))
-        self._steps: deque[tuple[Step, Frame | None]] = deque()
-        self._is_acting = self._was_sent = False
-        self._may_answer = True
-        self._interrupted_for: tuple[Frame, set[int]] | None = None
-        self._had_words = self._has_whole_phrases = False
         self._drafts, self._message = Drafts(self, self._context), TurnMessage(self._context)
+        self._steps: deque[Step] = deque()
+        self._is_acting = False
+        # This turn. It may not be answered if it came after the request to end.
+        self._may_answer = True
+        self._had_words = self._has_whole_phrases = False
+        # The latest request: whether it left here, and how many replies had been stored by then.
+        self._was_sent = False
         self._replies_when_asked: int | None = None
 
     @property
@@ -171,56 +179,48 @@ class LLMUserAggregator(LLMContextAggregator):
         self._timer.set(0)
 
     async def _advance(self) -> None:
-        due = self._turns.due
-        if self._turns.is_open and due is not None and due <= self._now() + 1e-9:
+        if self._is_reply_unstored and self._turns.is_over(self._now()):
             await self._let_reply_settle()  # the caller may go on meanwhile
         await self._act(self._turns.advance(self._now()))
 
     async def _act(self, steps: list[Step], cause: Frame | None = None) -> None:
-        """Steps are done in order, though a signal's handler may run while another one waits."""
-        if (due := self._turns.due) is None or due == -math.inf:  # typing needs no timer
+        if math.isinf(due := self._turns.due):  # typing needs no timer
             self._timer.cancel()
         else:
             self._timer.set(max(due - self._now(), 0))
         for step in steps:
-            if step.act in _AT_ONCE:
-                await self._do(step, cause)
-            else:
-                self._steps.append((step, cause))
+            match step.act:
+                case Act.HOLD:
+                    self._floor.hold(self)
+                case Act.RELEASE:
+                    self._floor.release(self)
+                case Act.INTERRUPT:
+                    if self._floor.is_first_to_interrupt(self, cause):
+                        await self.push_frame(InterruptionFrame())
+                case Act.DISCARD:
+                    await self._drafts.discard(interrupts=True)
+                case _:
+                    self._steps.append(step)
         if not self._is_acting:
             self._is_acting = True
             try:
                 while self._steps:
-                    await self._do(*self._steps.popleft())
+                    await self._do_queued(self._steps.popleft())
             finally:
                 self._is_acting = False
 
-    async def _do(self, step: Step, cause: Frame | None) -> None:
+    async def _do_queued(self, step: Step) -> None:
         match step.act:
-            case Act.HOLD:
-                self._floor.hold(self)
-            case Act.RELEASE:
-                self._floor.release(self)
-            case Act.INTERRUPT:
-                await self._interrupt(cause)
-            case Act.DISCARD:
-                await self._drafts.discard(interrupts=True)
             case Act.KEEP:
                 await self._keep(step.words)
+            case Act.STORE:
+                # It can't wait for earlier words of the bot's, as the notice would be stored too.
+                if not (self._assistant and self._assistant.has_words_to_store):
+                    await self._store_unanswered()
             case Act.DRAFT:
                 await self._ask_early()
             case Act.END:
                 await self._end_turn()
-
-    async def _interrupt(self, cause: Frame | None) -> None:
-        """Once for each cause: a second, from another branch, would drop the first's request."""
-        for each in self.pipeline.processors if self.pipeline else ():
-            if isinstance(each, LLMUserAggregator) and each._interrupted_for:
-                frame, served = each._interrupted_for
-                if frame is cause and id(self) not in served:
-                    return served.add(id(self))
-        self._interrupted_for = (cause, {id(self)}) if cause else None
-        await self.push_frame(InterruptionFrame())
 
     async def _keep(self, words: list[TextFrame]) -> None:
         if not self._params.accumulate_text_parts:
@@ -266,32 +266,41 @@ class LLMUserAggregator(LLMContextAggregator):
             self.start_task(self._confirm, self._drafts.current)
         elif self._may_answer:
             await (self._request_reply() if had_words else self._recover_reply())
+        await self._tell_handlers(texts)
+
+    async def _store_unanswered(self) -> None:
+        await self._turn.flush()
+        self._store_pictures()
+        await self._tell_handlers(await self._announce())
+
+    async def _tell_handlers(self, texts: list[str]) -> None:
         for text in texts:
             await self.emit_event("on_user_message", text)
 
     async def _let_reply_settle(self) -> None:
-        assistant = self._assistant
-        if not assistant or assistant.has_all_heard_words:
+        """Wait until what was heard is stored. A reply that is held would never get that far."""
+        if not (self._assistant and self._is_reply_unstored):
             return
         if not (self._drafts.current or self._turns.state is State.UNSURE):
             with trio.move_on_after(SETTLE_LIMIT):
-                await assistant.wait_for_heard_words()
+                await self._assistant.wait_for_heard_words()
+
+    @property
+    def _is_reply_unstored(self) -> bool:
+        return self._assistant is not None and not self._assistant.has_all_heard_words
 
     async def _store_unfinished_turn(self, ending: Frame) -> None:
         await self._drafts.discard(interrupts=isinstance(ending, EndFrame))
         if self._assistant:  # it goes first, and on cancellation stages stop in no fixed order
             await self._assistant.hear(ending, FrameDirection.DOWNSTREAM)
         self._timer.cancel()
-        for step in (*(step for step, _ in self._steps), *self._turns.finish(self._now())):
+        for step in (*self._steps, *self._turns.finish(self._now())):
             if step.act is Act.KEEP:
                 for frame in step.words:
                     await self._take_text(frame)
         self._steps.clear()
         self._floor.release(self)
-        await self._turn.flush()
-        self._store_pictures()
-        for text in await self._announce():
-            await self.emit_event("on_user_message", text)
+        await self._store_unanswered()
 
     async def _request_reply(self, *, is_repeat: bool = False) -> None:
         if self._pictures.waiting and not self._turns.is_open:
@@ -321,23 +330,17 @@ class LLMUserAggregator(LLMContextAggregator):
             return join_phrases(parts)
         return super()._joined(parts)
 
-    async def _store(self, parts: list[str]) -> None:
-        self._had_words = self._had_words or bool(self._joined(parts))
+    async def _store(self, text: str) -> None:
+        self._had_words = True
         self._store_pictures(before_words=True)
-        await super()._store(parts)
+        await super()._store(text)
 
     def _store_pictures(self, *, before_words: bool = False) -> None:
-        self._stored += [("", [each]) for each in self._pictures.store(before_words=before_words)]
-
-    async def _announce(self) -> list[str]:
-        return [text for text in await super()._announce() if text]
+        for picture in self._pictures.store(before_words=before_words):
+            self._stored.append(("", [picture]))
 
     def _add(self, text: str) -> Message:
         return self._message.finish(text)
 
     def _now(self) -> float:
         return trio.current_time() if self.pipeline else 0.0  # there may be no trio run
-
-
-# These never wait, and must not queue behind a step that does.
-_AT_ONCE = (Act.HOLD, Act.RELEASE, Act.INTERRUPT, Act.DISCARD)

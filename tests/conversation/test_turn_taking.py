@@ -311,6 +311,39 @@ async def test_a_notice_is_heard_whole_and_what_was_said_over_it_is_answered(how
     assert said(call.messages) == agent.transcript == expected
 
 
+@pytest.mark.parametrize(("early_answers", "by_user"), [(0, False), (3, False), (0, True)])
+@pytest.mark.parametrize("more", [[], ["at nine"]])
+async def test_words_said_before_a_notice_stay_before_it(more, early_answers, by_user):
+    async def script(caller):
+        await caller.say("Book Friday")
+        await caller.wait(0.1)
+        send = agent.pair.user.push_frame if by_user else caller.pipeline.queue_frame
+        await send(TTSSpeakFrame(NOTICE, uninterruptible=True))
+        await caller.wait(1)
+        for words in more:
+            await caller.say(words)
+        await caller.wait(20)
+
+    call = await simulate_call(agent := Agent("Sure.", early_answers=early_answers), script)
+    assert said(call.messages) == agent.transcript
+    assert [text for _, text in agent.transcript] == ["Book Friday", NOTICE, *more, "Sure."]
+    assert agent.stored == ["Book Friday", *more]
+
+
+@pytest.mark.parametrize("typed_at", [0.1, 1.5])
+async def test_words_that_come_once_notices_are_queued_follow_them_all(typed_at):
+    async def script(caller):
+        await caller.wait(typed_at)
+        await caller.type("Help")
+        await caller.wait(20)
+
+    opening = [TTSSpeakFrame(text, uninterruptible=True) for text in (NOTICE, "Terms apply.")]
+    agent = Agent("Sure.", opening=opening, tts=ScriptedTTS(delay=0.5))
+    call = await simulate_call(agent, script)
+    assert said(call.messages) == agent.transcript
+    assert agent.transcript[-2:] == [("user", "Help"), ("assistant", "Sure.")]
+
+
 async def test_the_speech_after_a_notice_can_be_interrupted():
     async def script(caller):
         await caller.wait(4.35)

@@ -79,6 +79,43 @@ async def test_however_the_words_arrive_there_is_one_message_and_one_reply(frame
     assert messages == answered("Move my booking.")
 
 
+def sound(seconds=0.5):
+    return [START, Pause(seconds), STOP, Pause(0.05)]
+
+
+def typed(text):
+    return [InputTextRawFrame(text), Pause(0.05)]
+
+
+def transcribed(text):
+    """As a segmented STT does it."""
+    return [*([Final(text)] if text else []), STTStoppedFrame(had_words=bool(text))]
+
+
+SEGMENT = [START, Pause(0.5), STTStartedFrame(), STOP, Pause(0.05)]
+ORDERS = {
+    "two utterances first": [*sound(), *sound(0.2), *typed("3"), START, Final("1"), Final("2")],
+    "typed twice": [*sound(), *typed("2"), *sound(0.2), *typed("4"), Final("1"), Final("3")],
+    "one is slow": [*sound(), *sound(), *typed("3"), Final("1"), Pause(0.6), Final("2")],
+    "both are slow": [*sound(), *typed("2"), *sound(1.5), Final("1"), Final("3")],
+    "a cough first": [*sound(), *typed("1"), *sound(1.5), Final("2"), *typed("3")],
+    "a segmented cough first": [
+        *[*SEGMENT, *typed("1"), *SEGMENT],
+        *[*transcribed(""), *transcribed("2"), *typed("3")],
+    ],
+    "a segmented cough last": [
+        *[*SEGMENT, *typed("2"), *SEGMENT, *typed("3"), Pause(2)],
+        *[*transcribed("1"), *transcribed("")],
+    ],
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+async def test_typed_text_keeps_its_place_among_transcripts_that_come_later(order):
+    messages, _ = await converse([*ORDERS[order], STOP, Pause(5)], delay=1)
+    assert messages == answered("1 2 3 4" if order == "typed twice" else "1 2 3")
+
+
 async def test_user_stopped_may_overtake_the_transcript():
     slow = Probe({TranscriptionFrame: 0.7})
     messages, llm = await converse([START, Final("Hello"), STOP], before=[slow])

@@ -22,7 +22,7 @@ from pipeflow.transports.playback import Playback
 from pipeflow.transports.timeline import Timeline
 
 # Each of these once found a fault.
-OLD_FAULTS = [3086, 3790, 6067, 7900, 36516, 77802, 90924]
+OLD_FAULTS = [1071, 3086, 3790, 6067, 7900, 36516, 77802, 90924]
 
 
 def test_a_batch_of_calls_keeps_every_promise():
