@@ -5,9 +5,6 @@ from binascii import a2b_base64, b2a_base64
 
 from pipeflow.audio import mulaw
 from pipeflow.audio.vad import VAD
-from pipeflow.frames import (
-    InputDTMFFrame,
-)
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.line import Line
 from pipeflow.transports.remote import RemoteTransport
@@ -41,9 +38,6 @@ class PhoneTransport(RemoteTransport):
     def hear_mark(self, name: str) -> None:
         if own := _OWN_MARK.fullmatch(name):
             self.output().confirm_mark(int(own[1]))
-
-    def hear_key(self, key: str) -> None:
-        self.deliver(InputDTMFFrame(key.upper()))
 
     def send_audio(self, pcm: bytes) -> None:
         self.send_payload(b2a_base64(mulaw.encode(pcm), newline=False).decode())

@@ -15,6 +15,7 @@ from pipeflow.frames import (
     FrameDirection,
     HangUpFrame,
     InputAudioRawFrame,
+    InputDTMFFrame,
     OutputImageRawFrame,
     OutputTransportMessageFrame,
     UserStartedSpeakingFrame,
@@ -28,6 +29,8 @@ DOWNSTREAM = FrameDirection.DOWNSTREAM
 
 # A second's worth, and what may come at once after the network has stalled.
 MESSAGES, BYTES, AUDIO_SECONDS = (300, 3000), (1 << 20, 32 << 20), (2, 30)
+# Above any keypad. Each key may be a turn, and one message may hold many.
+KEYS = (20, 200)
 MOST_EARLY_FRAMES = 100
 # Audio that stops for this long, as when a microphone is unplugged, counts as silence.
 AUDIO_GAP = 2.0
@@ -60,7 +63,7 @@ class RemoteTransport(Transport):
         self.note_error: Callable[[ErrorFrame], object] | None = None
         self._paused_at: float | None = None
         self._messages, self._bytes = Allowance(*MESSAGES), Allowance(*BYTES)
-        self._audio_seconds = Allowance(*AUDIO_SECONDS)
+        self._audio_seconds, self._keys = Allowance(*AUDIO_SECONDS), Allowance(*KEYS)
         # Messages arrive in tasks that serve every call, but belong to this one.
         self._context = contextvars.copy_context()
         run_in_context: Callable[..., None] = self._context.copy().run
@@ -96,6 +99,12 @@ class RemoteTransport(Transport):
             raise ValueError("audio must be whole 16-bit samples")
         if self._audio_seconds.spend(len(pcm) / SAMPLE_WIDTH / sample_rate):
             stream.add(pcm, sample_rate)
+        else:
+            self.line.close("too_fast")
+
+    def hear_key(self, key: str) -> None:
+        if self._keys.spend(1):
+            self.deliver(InputDTMFFrame(key.upper()))
         else:
             self.line.close("too_fast")
 

@@ -142,6 +142,15 @@ async def test_audio_keys_and_the_hang_up_reach_the_pipeline(autojump_clock):
     assert carrier.transport.end_reason == "hang_up"
 
 
+async def test_keys_faster_than_a_keypad_can_send_them_end_the_call(autojump_clock):
+    async with calling() as (carrier, _):
+        for seconds_apart, reason in (0.08, None), (0.004, "too_fast"):
+            for _ in range(500):
+                carrier.send({"event": "dtmf", "dtmf": {"digit": "1"}})
+                await trio.sleep(seconds_apart)
+            assert carrier.line.reason == reason
+
+
 @pytest.mark.parametrize(
     "messages",
     [

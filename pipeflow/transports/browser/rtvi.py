@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 from pipeflow.audio.vad import VAD
 from pipeflow.frames import (
-    InputDTMFFrame,
     InputTextRawFrame,
     InputTransportMessageFrame,
     OutputImageRawFrame,
@@ -45,7 +44,7 @@ class RTVITransport(RemoteTransport):
             raise ValueError("frames are binary")
         content = codec.decode(message)
         if isinstance(content, str):
-            self.read_json(content)
+            self._read_json(content)
         elif content:
             if content.channels != 1:
                 raise ValueError("audio must be mono")
@@ -54,10 +53,10 @@ class RTVITransport(RemoteTransport):
             self._caller_rate = content.sample_rate
             self.hear(content.pcm, content.sample_rate)
 
-    def read_json(self, text: str) -> None:
+    def _read_json(self, text: str) -> None:
         if sum(map(text.count, ",[{")) > MOST_VALUES:
             return self.refuse(f"A message may have {MOST_VALUES:,} commas and opening brackets.")
-        message = json.loads(text, parse_constant=_refuse)
+        message = json.loads(text, parse_constant=_not_json)
         self.act_on(message.get("label"), message["type"], message.get("data"), message.get("id"))
 
     def act_on(self, label: str, kind: str, data: Any, id: Any) -> None:
@@ -76,7 +75,7 @@ class RTVITransport(RemoteTransport):
                 self.refuse(f"At most {MOST_KEYS} keys can be sent at once.")
             case "dtmf":
                 for key in data["buttons"]:
-                    self.deliver(InputDTMFFrame(key))
+                    self.hear_key(key)
             case "disconnect-bot":
                 self.line.close("hang_up")
             case _:
@@ -90,10 +89,7 @@ class RTVITransport(RemoteTransport):
 
     def send(self, kind: str, data: Any = None, *, id: Any = None, label: str = RTVI) -> None:
         message = {"label": label, "type": kind, "id": id, "data": data}
-        self.send_json(json.dumps(message, separators=(",", ":"), allow_nan=False))
-
-    def send_json(self, text: str) -> None:
-        self.line.send(codec.encode(text))
+        self.line.send(codec.encode(json.dumps(message, separators=(",", ":"), allow_nan=False)))
 
     def send_audio(self, pcm: bytes) -> None:
         self.line.send(codec.encode(codec.Audio(pcm, SAMPLE_RATE)))
@@ -135,5 +131,5 @@ class RTVITransport(RemoteTransport):
         """RTVI has no message for this."""
 
 
-def _refuse(constant: str) -> NoReturn:
+def _not_json(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")

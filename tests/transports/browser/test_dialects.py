@@ -202,6 +202,15 @@ async def test_the_sample_rate_may_change_but_not_all_the_time(autojump_clock):
         assert page.line.reason == "too_fast"
 
 
+async def test_a_flood_of_keys_is_the_callers_fault_and_no_crash(autojump_clock, caplog):
+    async with browsing(make_agent(ScriptedLLM(["Yes."]))) as page:
+        for _ in range(400):
+            page.send("dtmf", {"buttons": ["1"] * 64})
+        await trio.sleep(5)
+    assert page.line.reason == "too_fast"
+    assert "crashed" not in caplog.text
+
+
 async def test_json_of_very_many_values_is_turned_down(autojump_clock):
     async with browsing(plain_agent(probe := Probe())) as page:
         for count in 60_000, 40_000:
