@@ -82,6 +82,18 @@ async def test_errors_are_counted_and_no_label_holds_an_agents_text():
     assert [name for name in counts if "Ada" in name or "404" in name] == []
 
 
+async def test_an_idle_call_is_counted_as_such():
+    async def gives_up(transport):
+        async with open_pipeline([transport.input(), transport.output()]) as pipeline:
+            await pipeline.queue_frame(EndFrame("idle"))
+
+    async with serving(gives_up, unauthenticated=True) as server:
+        async with phoning(server.url) as phone:
+            with pytest.raises(ConnectionClosed):
+                await phone.next("nothing")
+        assert (await metrics(server.url))["calls_ended_total idle"] == 1
+
+
 async def test_metrics_are_kept_from_a_proxy_and_include_the_applications_own():
     bookings = Counter("bookings", "Tables booked.")
     try:
