@@ -10,6 +10,7 @@ from aiohttp import web
 from stages import make_agent
 
 from pipeflow import TextFrame, bridge, open_pipeline, run_asyncio, run_trio, tool
+from pipeflow.bridge.portal import open_portal
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.testing import ScriptedLLM, ToolCall, simulate_call
 
@@ -92,7 +93,7 @@ async def test_a_coroutine_that_will_not_stop_is_left_behind(monkeypatch, caplog
         finally:
             await asyncio.wrap_future(release)
 
-    monkeypatch.setattr(bridge, "CLEANUP_TIME", 0.01)
+    monkeypatch.setattr("pipeflow.bridge.jobs.CLEANUP_TIME", 0.01)
     release = concurrent.futures.Future()
     with trio.move_on_after(0.05):
         await run_asyncio(stubborn)
@@ -181,7 +182,7 @@ def test_a_portals_service_that_fails_ends_its_work_and_is_logged_at_once(caplog
         await trio.sleep_forever()
 
     async def main():
-        async with bridge.open_portal(service) as portal:
+        async with open_portal(service) as portal:
             await asyncio.wait([asyncio.create_task(portal.enter(break_it))])
             async with asyncio.timeout(20):
                 while "The trio thread has stopped" not in caplog.text:

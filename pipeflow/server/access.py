@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from attrs import field, frozen
 
 from pipeflow.server.http import RefusalError, Request
+from pipeflow.transports.base import CallInfo
 
 SECRET_VARIABLE = "PIPEFLOW_SECRET"
 SHORTEST_SECRET = 16
@@ -26,6 +27,9 @@ class Grant:
 
     identity: str | None = None
     parameters: Mapping[str, Any] = field(factory=dict)
+
+    def browser_call(self, id: str) -> CallInfo:
+        return CallInfo(id, "browser", self.identity, parameters=dict(self.parameters))
 
 
 def make_token(

@@ -1,6 +1,7 @@
 """An agent's routes and the checks in front of them, apart from any listener."""
 
-from collections.abc import Awaitable, Callable, Iterable
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 import trio
@@ -58,6 +59,14 @@ class CallApp:
         """`make_token`, with this app's secret."""
         return self.access.token(identity, **options)
 
+    def url_for(self, request: Request) -> str:
+        """This app's address from outside. Without `public_url`, it is only the sender's word."""
+        if self.public_url:
+            return self.public_url
+        is_secure = request.is_secure or request.forwarded("proto").lower() in ("https", "wss")
+        host = request.forwarded("host") or request.headers.get("host", "")
+        return f"{'https' if is_secure else 'http'}://{host}{request.root}"
+
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Must be running while the app takes calls. A listener sees to that."""
         if vad := self.vad():
@@ -99,3 +108,16 @@ class CallApp:
         for listener in self.on_refusal:
             listener(error.response.status)
         return error.response
+
+
+def as_app(agent: Agent | CallApp, options: Mapping[str, Any], taken_by: str) -> CallApp:
+    if not isinstance(agent, CallApp):
+        return CallApp(agent, **options)
+    if options:
+        raise TypeError(f"give {next(iter(options))} to CallApp, not to {taken_by}")
+    return agent
+
+
+def gets_signals() -> bool:
+    """Python delivers them to the main thread only."""
+    return threading.current_thread() is threading.main_thread()

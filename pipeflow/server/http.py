@@ -1,6 +1,8 @@
 """Requests and responses, the same under our own listener and under ASGI."""
 
+import json
 from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 from urllib.parse import parse_qsl
 
 from attrs import define, field, frozen
@@ -22,6 +24,10 @@ class Request:
 
     def parameter(self, name: str) -> str:
         return dict(parse_qsl(self.query)).get(name, "")
+
+    def forwarded(self, name: str) -> str:
+        """What the proxy nearest to the caller put in `X-Forwarded-NAME`."""
+        return self.headers.get(f"x-forwarded-{name}", "").partition(",")[0].strip()
 
     @property
     def token(self) -> str:
@@ -62,3 +68,16 @@ class RefusalError(Exception):
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.response = Response(f"{reason}\n", status)
+
+
+def json_response(content: Any) -> Response:
+    return Response(json.dumps(content), content_type="application/json")
+
+
+def check_size(size: int) -> None:
+    if size > LONGEST_BODY:
+        raise RefusalError(413, f"a request may have {LONGEST_BODY:,} bytes")
+
+
+def too_slow() -> RefusalError:
+    return RefusalError(408, "the request took too long")

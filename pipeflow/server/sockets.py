@@ -25,6 +25,11 @@ READ_SIZE = 1 << 16
 OTHER_FRAMES = (200, 2000)
 
 
+def close_text(reason: str) -> str:
+    """As much of it as a close frame holds."""
+    return reason.encode()[:120].decode(errors="ignore")
+
+
 class Poller:
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
@@ -87,7 +92,7 @@ class SocketLine(Line):
     def disconnect(self, code: int, reason: str) -> None:
         self._due = trio.current_time() + LINGER
         if self._protocol.state is State.OPEN and not self.released.is_set():
-            self._protocol.send_close(code, reason.encode()[:120].decode(errors="ignore"))
+            self._protocol.send_close(code, close_text(reason))
             self._write()
 
     def drop(self, reason: str) -> None:

@@ -32,7 +32,7 @@ from pipeflow.audio import mulaw
 from pipeflow.audio.convert import AudioConverter
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import ToolCall
-from pipeflow.server import Limits, asgi
+from pipeflow.server import Limits
 from pipeflow.server.asgi import ASGIApp
 from pipeflow.server.http import LONGEST_BODY, Response
 from pipeflow.testing import ScriptedLLM, ScriptedSTT, ScriptedTTS
@@ -348,7 +348,8 @@ async def test_a_client_that_stops_reading_loses_its_call(server, limit, monkeyp
             await trio.sleep(0.001)
         await wait_for_hang_up(transport)
 
-    monkeypatch.setattr(asgi, "SLOWEST_SEND", 0.3 if limit == "SLOWEST_SEND" else 1000)
+    seconds = 0.3 if limit == "SLOWEST_SEND" else 1000
+    monkeypatch.setattr("pipeflow.server.asgi.line.SLOWEST_SEND", seconds)
     site = Site(flood)
     async with running(server, site.site) as address, await raw_client(address, UPGRADE):
         assert await site.end_reasons() == ["not_reading"]
@@ -356,7 +357,7 @@ async def test_a_client_that_stops_reading_loses_its_call(server, limit, monkeyp
 
 
 async def test_a_client_that_vanishes_or_falls_silent_is_lost(server, monkeypatch):
-    monkeypatch.setattr(asgi, "PHONE_SILENCE", 0.5)
+    monkeypatch.setattr("pipeflow.server.asgi.service.PHONE_SILENCE", 0.5)
     site = Site(unauthenticated=True)
     async with running(server, site.site) as address:
         async with await raw_client(address, UPGRADE) as stream:

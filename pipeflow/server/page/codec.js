@@ -15,20 +15,23 @@ export function decode(bytes) {
   return { message: JSON.parse(new TextDecoder().decode(fields(frame[4])[1])) };
 }
 
+export function joined(parts) {
+  const bytes = new Uint8Array(parts.reduce((size, part) => size + part.length, 0));
+  let at = 0;
+  for (const part of parts) {
+    bytes.set(part, at);
+    at += part.length;
+  }
+  return bytes;
+}
+
 function varint(value) {
   return value < 0x80 ? [value] : [(value & 0x7f) | 0x80, ...varint(value >>> 7)];
 }
 
 function sized(number, ...parts) {
-  const size = parts.reduce((sum, part) => sum + part.length, 0);
-  const head = [(number << 3) | 2, ...varint(size)];
-  const bytes = new Uint8Array(head.length + size);
-  let at = 0;
-  for (const part of [head, ...parts]) {
-    bytes.set(part, at);
-    at += part.length;
-  }
-  return bytes;
+  const content = joined(parts);
+  return joined([[(number << 3) | 2, ...varint(content.length)], content]);
 }
 
 function fields(bytes) {

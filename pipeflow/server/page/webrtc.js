@@ -1,7 +1,7 @@
 // A call over WebRTC, with the interface that socket.js describes.
 // pipeflow/transports/webrtc/peer.py describes the data channel.
 
-import { decode, encodeMessage } from "./codec.js";
+import { decode, encodeMessage, joined } from "./codec.js";
 import { post } from "./request.js";
 
 const PIECE_BYTES = (16 << 10) - 1;
@@ -74,27 +74,16 @@ function until(isSo, target, event, milliseconds) {
 function sendInPieces(channel, message) {
   const frame = encodeMessage(message);
   for (let start = 0; start < frame.length; start += PIECE_BYTES) {
-    const part = frame.subarray(start, start + PIECE_BYTES);
-    const piece = new Uint8Array(1 + part.length);
-    piece[0] = start + PIECE_BYTES < frame.length ? 1 : 0;
-    piece.set(part, 1);
-    channel.send(piece);
+    const end = start + PIECE_BYTES;
+    channel.send(joined([[end < frame.length ? 1 : 0], frame.subarray(start, end)]));
   }
 }
 
 function joiner(onFrame) {
-  let parts = [];
+  const parts = [];
   return (data) => {
     const piece = new Uint8Array(data);
     parts.push(piece.subarray(1));
-    if (piece[0]) return;
-    const frame = new Uint8Array(parts.reduce((size, part) => size + part.length, 0));
-    let at = 0;
-    for (const part of parts) {
-      frame.set(part, at);
-      at += part.length;
-    }
-    parts = [];
-    onFrame(frame);
+    if (!piece[0]) onFrame(joined(parts.splice(0)));
   };
 }

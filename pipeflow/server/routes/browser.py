@@ -1,13 +1,11 @@
 """The front page, the socket that browsers call, and the request that comes before it."""
 
-import json
 from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from pipeflow.server.calls import Answer
-from pipeflow.server.http import RefusalError, Request, Response
-from pipeflow.transports.base import CallInfo
+from pipeflow.server.http import RefusalError, Request, Response, json_response
 from pipeflow.transports.browser import PageTransport, RTVITransport
 
 if TYPE_CHECKING:
@@ -46,13 +44,7 @@ async def _asset(content: bytes, content_type: str, request: Request) -> Respons
 def _admit(app: "CallApp", request: Request) -> Answer:
     grant = app.access.grant(request)
     dialect = PageTransport if request.parameter("client") == "page" else RTVITransport
-
-    return lambda line, id: dialect(
-        line,
-        CallInfo(id, "browser", grant.identity, parameters=dict(grant.parameters)),
-        app.vad(),
-        apology=app.apology,
-    )
+    return lambda line, id: dialect(line, grant.browser_call(id), app.vad(), apology=app.apology)
 
 
 async def _start(app: "CallApp", request: Request) -> Response:
@@ -63,13 +55,13 @@ async def _start(app: "CallApp", request: Request) -> Response:
     except RefusalError as error:
         error.response.headers |= _cross_origin(request)
         raise
-    is_secure = request.is_secure or request.headers.get("x-forwarded-proto") == "https"
-    own_url = f"http{'s' * is_secure}://{request.headers.get('host')}{request.root}"
-    answer = {"wsUrl": f"ws{(app.public_url or own_url).removeprefix('http')}/ws"}
+    answer = {"wsUrl": f"ws{app.url_for(request).removeprefix('http')}/ws"}
     # The same token, since a new one would let its bearer outlast the expiry.
     if token := request.token:
         answer["token"] = token
-    return Response(json.dumps(answer), 200, "application/json", _cross_origin(request))
+    response = json_response(answer)
+    response.headers |= _cross_origin(request)
+    return response
 
 
 async def _preflight(request: Request) -> Response:

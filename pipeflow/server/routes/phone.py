@@ -24,6 +24,7 @@ def add_routes(app: "CallApp", account: TwilioAccount | None, fallback_number: s
     rescue = twiml.rescue(app.apology, fallback_number)
 
     def check_signature(request: Request, url: str, form: list[tuple[str, str]]) -> None:
+        """Anyone can claim a `url`, but only the one that Twilio used fits its signature."""
         if app.access.is_open:
             return
         if not twilio.has_token:
@@ -41,7 +42,7 @@ def add_routes(app: "CallApp", account: TwilioAccount | None, fallback_number: s
 
     async def webhook(request: Request) -> Response:
         form = parse_qsl(request.body.decode(errors="replace"), keep_blank_values=True)
-        url = _public_url(app, request)
+        url = app.url_for(request) + PATH
         check_signature(request, url, form)
         app.calls.check_room()
         try:
@@ -55,26 +56,13 @@ def add_routes(app: "CallApp", account: TwilioAccount | None, fallback_number: s
         return Response(twiml.document(*verbs), content_type="text/xml; charset=utf-8")
 
     def admit(request: Request) -> Answer:
-        check_signature(request, _as_socket(_public_url(app, request)), [])
+        check_signature(request, _as_socket(app.url_for(request) + PATH), [])
         return lambda line, id: TwilioTransport(
             line, CallInfo(id, "phone"), app.vad(), twilio, rescue
         )
 
     app.routes["POST", PATH] = webhook
     app.sockets[PATH] = admit
-
-
-def _public_url(app: "CallApp", request: Request) -> str:
-    """Anyone can send these headers, but only the address that Twilio used fits its signature."""
-    if app.public_url:
-        return app.public_url + PATH
-
-    def forwarded(name: str) -> str:
-        return request.headers.get(f"x-forwarded-{name}", "").partition(",")[0].strip()
-
-    is_secure = request.is_secure or forwarded("proto").lower() in ("https", "wss")
-    host = forwarded("host") or request.headers.get("host", "")
-    return f"{'https' if is_secure else 'http'}://{host}{request.root}{PATH}"
 
 
 def _as_socket(url: str) -> str:

@@ -9,8 +9,7 @@ import trio
 
 from pipeflow.extras import MissingExtraError
 from pipeflow.server.access import Grant
-from pipeflow.server.http import RefusalError, Request, Response
-from pipeflow.transports.base import CallInfo
+from pipeflow.server.http import RefusalError, Request, Response, json_response
 
 if TYPE_CHECKING:
     from pipeflow.server.app import CallApp
@@ -46,7 +45,7 @@ class _Routes:
 
     async def start(self, request: Request) -> Response:
         await self._admit(request)
-        return _json(iceServers=self._ice_servers)
+        return json_response({"iceServers": self._ice_servers})
 
     async def offer(self, request: Request) -> Response:
         grant = await self._admit(request)
@@ -54,7 +53,7 @@ class _Routes:
 
         try:
             line = await self._calls.start(self._host, checked_offer(_sdp_of(request)), grant)
-            return _json(type="answer", sdp=await line.answer())
+            return json_response({"type": "answer", "sdp": await line.answer()})
         except OfferError as error:
             raise RefusalError(400, str(error)) from None
         except ConnectionError as error:
@@ -83,8 +82,7 @@ class _Routes:
 
         def answer(_: object, id: str) -> WebRTCTransport:
             nursery.start_soon(line.run, offer)  # from here, so that its logs name the call
-            call = CallInfo(id, "browser", grant.identity, parameters=dict(grant.parameters))
-            return WebRTCTransport(line, call, app.vad(), apology=app.apology)
+            return WebRTCTransport(line, grant.browser_call(id), app.vad(), apology=app.apology)
 
         app = self._app
         self._check_room()  # again, now that nothing waits until the call is counted
@@ -106,7 +104,3 @@ def _sdp_of(request: Request) -> str:
     except (ValueError, RecursionError):
         pass
     raise RefusalError(400, 'the body must be JSON like {"type": "offer", "sdp": "..."}')
-
-
-def _json(**fields: Any) -> Response:
-    return Response(json.dumps(fields), content_type="application/json")
