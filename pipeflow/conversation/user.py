@@ -9,7 +9,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import ClassVar
 
@@ -73,6 +73,8 @@ class LLMUserAggregator(LLMContextAggregator):
         "on_user_message": ("text",),
         "on_user_idle": ("count",),
     }
+    # Shown what turn taking has decided, and the caller's frame that led to it, if one did.
+    step_listeners: tuple[Callable[[list[Step], Frame | None], object], ...] = ()
 
     def __init__(
         self,
@@ -184,6 +186,8 @@ class LLMUserAggregator(LLMContextAggregator):
         await self._act(self._turns.advance(self._now()))
 
     async def _act(self, steps: list[Step], cause: Frame | None = None) -> None:
+        for listener in self.step_listeners:
+            listener(steps, cause)
         if math.isinf(due := self._turns.due):  # typing needs no timer
             self._timer.cancel()
         else:

@@ -175,6 +175,18 @@ def test_barging_in_strikes_out_the_words_that_the_context_lacks(serve, visit):
     assert page.evaluate("spied.track.readyState") == "ended"
 
 
+def test_a_guess_that_is_taken_back_leaves_no_bubble(serve, visit):
+    page = visit(serve(boom).url)
+    script = """async () => {
+      const { Transcript } = await import("./page/transcript.js");
+      const log = document.createElement("div");
+      const transcript = new Transcript(log);
+      const steps = [["Hmm", false], ["", false], ["Yes.", true], ["Hmm", false], ["", false]];
+      return steps.map((step) => (transcript.addCallerText(...step), log.textContent));
+    }"""
+    assert page.evaluate(script) == ["YouHmm", "", "YouYes.", "YouYes. Hmm", "YouYes."]
+
+
 def test_clearing_drops_queued_audio_and_its_marks(serve, visit):
     page = visit(serve(boom).url)
     page.get_by_label("Message").click()

@@ -48,9 +48,10 @@ export class Transcript {
       this.#turn = this.#add("caller", make("p", "bubble", make("span", "words"), guess));
     }
     const [words, guess] = this.#turn.querySelectorAll(".words, .interim");
-    const spaced = words.textContent ? ` ${text}` : text;
+    const spaced = words.textContent && text ? ` ${text}` : text;
     guess.textContent = isFinal ? "" : spaced;
     if (isFinal) words.append(spaced);
+    if (!words.textContent && !text) this.#endTurn(); // the guess was taken back
   }
 
   #endTurn() {

@@ -1,22 +1,24 @@
 """Follows any agent's pipeline, to tell a browser who speaks and what was said.
 
-Words are taken where the aggregators take them, so a redactor has had its say. Two kinds of text
-never pass through one: interim guesses, and the unheard end of a reply. They are withheld if a
-stage that they would get around might have changed them.
+Words are taken where the aggregators take them, so a redactor has had its say. Spoken ones wait
+for turn taking, which drops echoes and noise. Two kinds of text never pass through a redactor:
+interim guesses, and the unheard end of a reply. They are withheld if a stage that they would get
+around might have changed them.
 """
 
 from typing import Protocol
 
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.hearing import Hearing
+from pipeflow.conversation.turns import Step
 from pipeflow.conversation.user import LLMUserAggregator
 from pipeflow.frames import (
     BotStartedSpeakingFrame,
     BotStoppedSpeakingFrame,
     Frame,
     FrameDirection,
+    InputTextRawFrame,
     InterimTranscriptionFrame,
-    LLMTextFrame,
     ReplyEndFrame,
     StartFrame,
     TextFrame,
@@ -56,7 +58,7 @@ class Captions(CallObserver):
         self._screen = screen
         self._speaking = {"user": False, "bot": False}
         self._before_user: list[FrameProcessor] = []
-        self._has_user = False
+        self._has_user = self._is_guess_shown = False
         self._may_show_guesses: bool | None = None
         self._unheard = ""
 
@@ -83,6 +85,7 @@ class Captions(CallObserver):
         self._before_user = [each for each in before_user if each is not output]
         if user:
             user.listeners += (self._from_caller,)
+            user.step_listeners += (self._from_turn_taking,)
         else:
             self.pipeline._run.tail.listeners.append(self._from_caller)
 
@@ -101,12 +104,23 @@ class Captions(CallObserver):
     def _from_caller(self, frame: Frame, direction: FrameDirection = DOWNSTREAM) -> None:
         if isinstance(frame, InterimTranscriptionFrame):
             if self._may_show_guesses:
-                self._screen.show_caller(frame.text, final=False)
-        elif direction is DOWNSTREAM and isinstance(frame, TextFrame) and frame.text.strip():
-            # The aggregator takes plain text for the caller's: a redactor may have made it.
-            is_plain = self._has_user and not isinstance(frame, LLMTextFrame | TTSTextFrame)
-            if is_plain or isinstance(frame, UserTextFrame):
-                self._screen.show_caller(frame.text.strip(), final=True)
+                self._show_caller(frame.text, final=False)
+        elif direction is DOWNSTREAM and isinstance(frame, UserTextFrame):
+            needs_no_judging = isinstance(frame, InputTextRawFrame) or not self._has_user
+            if needs_no_judging and frame.text.strip():
+                self._show_caller(frame.text.strip(), final=True)
+
+    def _from_turn_taking(self, steps: list[Step], cause: Frame | None) -> None:
+        for frame in (frame for step in steps for frame in step.words):
+            # Typed text has been shown. Keys come as typed text too, but no redactor saw them.
+            if not isinstance(frame, InputTextRawFrame):
+                self._show_caller(frame.text.strip(), final=True)
+        if self._is_guess_shown and isinstance(cause, TextFrame):  # its words weren't taken
+            self._show_caller("", final=False)
+
+    def _show_caller(self, text: str, *, final: bool) -> None:
+        self._is_guess_shown = bool(text) and not final
+        self._screen.show_caller(text, final=final)
 
     def _note_unheard(self, frame: Frame) -> None:
         if isinstance(frame, ReplyEndFrame) and frame.interrupted:

@@ -21,6 +21,8 @@ from pipeflow import (
     TTSSpeakFrame,
     TurnAwareTranscriptProcessor,
     TurnDelayFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
     open_pipeline,
 )
 from pipeflow.testing import ScriptedLLM, ScriptedTTS
@@ -120,6 +122,31 @@ async def test_guesses_pass_a_stage_that_keeps_text_and_no_aggregator_is_needed(
     shown = [(each["text"], each["final"]) for each in page.got("user-transcription")]
     assert shown == [("Hel", False), ("Hello.", True)]
     assert page.got("heard") == ["Hi", " there."]
+
+
+@pytest.mark.parametrize(
+    ("words", "last_shown", "requests"),
+    [
+        ("Your table is booked", ("", False), 1),
+        ("Mm-hm", ("Mm-hm", True), 1),
+        ("Make it Monday", ("Make it Monday", True), 2),
+    ],
+)
+async def test_an_echo_is_not_captioned_and_its_guess_is_taken_back(
+    words, last_shown, requests, autojump_clock
+):
+    sound = UserStartedSpeakingFrame(), InterimTranscriptionFrame("Hmm"), UserStoppedSpeakingFrame()
+    stt = Probe({InputTransportMessageFrame: pushing(*sound, TranscriptionFrame(words))})
+    llm = ScriptedLLM([REPLY, "Yes."])
+    async with browsing(make_agent(llm, stt=stt)) as page:
+        page.type("Book it.")
+        await trio.sleep(2.2)
+        page.send("message", label="pipeflow")
+        await trio.sleep(10)
+    shown = [(each["text"], each["final"]) for each in page.got("user-transcription")]
+    assert shown[:2] == [("Book it.", True), ("Hmm", False)]
+    assert shown[-1] == last_shown
+    assert len(llm.requests) == requests
 
 
 async def test_pipecats_client_gets_only_rtvi_and_audio_just_in_time(autojump_clock):
