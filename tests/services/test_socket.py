@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import trio
+import trio.testing
 from websockets.trio.server import serve
 from wire import socket_server
 
@@ -163,3 +164,90 @@ async def test_an_abnormal_close_is_trouble_after_the_last_words():
         with pytest.raises(ServiceError, match=r"1011.*overloaded"):
             await socket_to(server.url).run(keep)
     assert heard == [{}]
+
+
+async def send_too_much(line):
+    await line.send_now(bytes(32 << 20))
+
+
+async def test_a_provider_that_talks_but_never_reads_is_given_up(monkeypatch):
+    monkeypatch.setattr(socket, "PING_EVERY", 0.5)
+
+    async def only_talk(connection):
+        connection.pause_reading()
+        while True:
+            await connection.send("{}")
+            await trio.sleep(0.01)
+
+    async with socket_server(only_talk) as server:
+        line = socket_to(server.url)
+        with pytest.raises(ServiceError, match="has stopped reading") as caught:
+            await messages_of(line, partial(send_too_much, line))
+    assert caught.value.transient
+
+
+async def test_answers_to_pings_do_not_pile_up_behind_a_stuck_write(monkeypatch):
+    monkeypatch.setattr(socket, "MOST_UNSENT", 100)
+
+    async def only_ping(connection):
+        connection.pause_reading()
+        for _ in range(200):
+            await connection.ping()
+        await connection.aclose()
+
+    async with socket_server(only_ping) as server:
+        line = socket_to(server.url)
+        with pytest.raises(ServiceError, match="has stopped reading"):
+            await messages_of(line, partial(send_too_much, line))
+
+
+@pytest.mark.parametrize(("is_mid_write", "code"), [(False, 1000), (True, 1006)])
+async def test_a_cancelled_socket_says_goodbye_unless_a_write_was_cut(is_mid_write, code):
+    codes, has_ended, closed = [], trio.Event(), trio.Event()
+
+    async def note_the_close(connection):
+        connection.pause_reading()
+        await connection.send("{}")
+        await has_ended.wait()
+        connection.resume_reading()
+        await connection.wait_closed()
+        codes.append(connection.close_code)
+        closed.set()
+
+    async def cancel(_):
+        await trio.testing.wait_all_tasks_blocked()
+        scope.cancel()
+
+    async with socket_server(note_the_close) as server:
+        line = socket_to(server.url)
+        with trio.CancelScope() as scope:
+            await line.run(cancel, partial(send_too_much, line) if is_mid_write else None)
+        has_ended.set()
+        await closed.wait()
+    assert codes == [code]
+
+
+async def test_fragments_are_one_message_up_to_the_size_limit(monkeypatch):
+    monkeypatch.setattr(socket, "LONGEST_MESSAGE", 20)
+    heard = []
+
+    async def send_in_pieces(connection):
+        await connection.send([b'{"a": "\xc3', b'\xa9"}'])
+        await connection.send(['{"a": "', "x" * 10, "x" * 10, '"}'])
+
+    async def keep(message):
+        heard.append(message)
+
+    async with socket_server(send_in_pieces) as server:
+        with pytest.raises(ServiceError, match="message too big"):
+            await socket_to(server.url).run(keep)
+    assert heard == [{"a": "é"}]
+
+
+async def test_a_malformed_proxy_is_named_without_its_password(monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    async with socket_server(echo_once) as server:
+        monkeypatch.setenv("ws_proxy", server.url.replace("//", "//me:hunter2@") + "/path")
+        with pytest.raises(ServiceError, match=r"proxy.*path is meaningless") as caught:
+            await messages_of(socket_to(server.url))
+    assert "hunter2" not in str(caught.value)

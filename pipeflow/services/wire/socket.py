@@ -1,6 +1,9 @@
-"""A WebSocket to a provider. No interruption cancels a write, since that would corrupt it.
+"""A WebSocket to a provider.
 
 It drives websockets' sans-I/O core, as the library's own trio client wakes twice as many tasks.
+The task that calls `run` reads. Messages to send wait in a queue, which one task at a time writes
+out. A write that is cut leaves half a frame on the wire, so only the connection's own tasks write,
+which no interruption cancels, and after a cut or broken write nothing more is written.
 """
 
 import logging
@@ -12,7 +15,12 @@ from contextlib import AsyncExitStack, suppress
 import trio
 from attrs import frozen
 from websockets.client import ClientProtocol
-from websockets.exceptions import ConnectionClosedOK, InvalidStatus, WebSocketException
+from websockets.exceptions import (
+    ConnectionClosedOK,
+    InvalidProxy,
+    InvalidStatus,
+    WebSocketException,
+)
 from websockets.frames import DATA_OPCODES, CloseCode, Frame, Opcode
 from websockets.http11 import USER_AGENT
 from websockets.protocol import Event, State
@@ -24,8 +32,9 @@ from pipeflow.services.wire.messages import Json, decode, encode
 
 MOST_UNSENT = 20_000
 LONGEST_MESSAGE = 16 << 20
-# In seconds. A provider that has sent nothing since the last ping is gone.
-PING_EVERY, CLOSING_TIME = 20.0, 1.0
+# In seconds. A read or a write that lasts from one ping to the next means the provider is gone.
+PING_EVERY = 20.0
+CLOSING_TIME = 1.0
 
 # At DEBUG, websockets logs every header and message. This logger is outside the hierarchy.
 _silent = logging.Logger("pipeflow.websockets", logging.CRITICAL)
@@ -52,9 +61,9 @@ class Socket:
         self.endpoint, self._keep_alive = endpoint, keep_alive
         self.url = "ws" + str(endpoint.url(path, params)).removeprefix("http")
         self._unsent: deque[tuple[bytes, bool]] = deque()
-        self._has_output, self._is_writing = trio.Event(), False
-        self._sent_at, self._waiting_since = 0.0, math.inf
-        self._stream: trio.abc.Stream
+        self._has_output, self._sent_at = trio.Event(), 0.0
+        # When the read and the write that are under way began, or infinity if there is none.
+        self._reading_since = self._writing_since = math.inf
 
     def send(self, message: Json | bytes) -> None:
         """Queue JSON as text, or bytes as binary. It never waits, and works before `run` does."""
@@ -68,10 +77,13 @@ class Socket:
 
     def _queue(self, message: Json | bytes) -> None:
         if len(self._unsent) >= MOST_UNSENT:
-            raise self.endpoint.error("has stopped reading", transient=True)
+            raise self._not_reading()
         self._unsent.append(
             (message, False) if isinstance(message, bytes) else (encode(message), True)
         )
+
+    def _not_reading(self) -> Exception:
+        return self.endpoint.error("has stopped reading", transient=True)
 
     async def run(
         self,
@@ -108,43 +120,39 @@ class Socket:
     async def _open(self, stack: AsyncExitStack) -> list[Event]:
         """Returns the frames that came with the answer. A redirect would take the key elsewhere."""
         headers = {"user-agent": USER_AGENT} | self.endpoint.headers()
-        connector = connect(self.url)  # it knows the environment's proxies
-        address = connector.ws_uri
-        context = await trio.to_thread.run_sync(tls) if address.secure else None
+        context = await trio.to_thread.run_sync(tls) if self.url.startswith("wss") else None
+        connector = connect(self.url, ssl=context)  # it knows the environment's proxies
         self._protocol = protocol = ClientProtocol(
-            address, max_size=LONGEST_MESSAGE, logger=_silent
+            connector.ws_uri, max_size=LONGEST_MESSAGE, logger=_silent
         )
         request = protocol.connect()
         request.headers.update(headers)
         protocol.send_request(request)
         with trio.move_on_after(self.endpoint.connect_timeout):
             self._stream = await connector.open_tcp_stream()
+            stack.push_async_callback(trio.aclose_forcefully, self._stream)
             if context:
-                self._stream = trio.SSLStream(
-                    self._stream, context, server_hostname=address.host, https_compatible=True
-                )
-            stack.push_async_callback(self._close)
+                self._stream = await connector.enable_tls(self._stream)
             await self._stream.send_all(b"".join(protocol.data_to_send()))
             while not ((events := await self._receive()) or protocol.handshake_exc):
                 pass
             if protocol.handshake_exc:
                 raise protocol.handshake_exc
+            stack.push_async_callback(self._say_goodbye)
             return events[1:]
         raise TimeoutError("timed out during opening handshake")
 
-    async def _close(self) -> None:
-        try:
-            if self._protocol.state is State.OPEN:
-                self._protocol.send_close(CloseCode.NORMAL_CLOSURE)
-            with trio.move_on_after(CLOSING_TIME):
-                await self._write()
-        finally:
-            await trio.aclose_forcefully(self._stream)
+    async def _say_goodbye(self) -> None:
+        """Begin the close, or answer the provider's. Cancelling `run` is a usual way to end."""
+        if self._protocol.state is State.OPEN:
+            self._protocol.send_close(CloseCode.NORMAL_CLOSURE)
+        with trio.move_on_after(CLOSING_TIME, shield=True):
+            await self._write()
 
     async def _receive(self) -> list[Event]:
-        self._waiting_since = trio.current_time()
+        self._reading_since = trio.current_time()
         data = await self._stream.receive_some()
-        self._waiting_since = math.inf
+        self._reading_since = math.inf
         if data:
             self._protocol.receive_data(data)
         else:
@@ -158,8 +166,10 @@ class Socket:
         while True:
             for frame in frames:
                 assert isinstance(frame, Frame)
-                if frame.opcode is Opcode.PING:
-                    self._has_output.set()  # the protocol has made its answer
+                if frame.opcode is Opcode.PING:  # the protocol has queued its answer
+                    if len(self._protocol.writes) > MOST_UNSENT:
+                        raise self._not_reading()
+                    self._has_output.set()
                 elif frame.opcode in DATA_OPCODES:
                     message += frame.data
                     if frame.fin:
@@ -176,10 +186,9 @@ class Socket:
             await self._write()
 
     async def _write(self) -> None:
-        """A task that is already writing takes it all. After a write that was cut, none does."""
-        if self._is_writing:
-            return
-        self._is_writing, protocol = True, self._protocol
+        if self._writing_since < math.inf:
+            return  # that write goes on to take the rest, unless it was cut
+        protocol = self._protocol
         with suppress(trio.BrokenResourceError):  # the reader still has the provider's last words
             while True:
                 while self._unsent and protocol.state is State.OPEN:
@@ -187,15 +196,18 @@ class Socket:
                     (protocol.send_text if is_text else protocol.send_binary)(data)
                     self._sent_at = trio.current_time()
                 if not (output := b"".join(protocol.data_to_send())):
-                    break
+                    return
+                self._writing_since = trio.current_time()
                 await self._stream.send_all(output)
-            self._is_writing = False
+                self._writing_since = math.inf
 
     async def _keep_pinging(self) -> None:
         pinged_at = -math.inf
         while True:
             await trio.sleep(PING_EVERY)
-            if self._waiting_since < pinged_at:
+            if self._writing_since < pinged_at:
+                raise self._not_reading()
+            if self._reading_since < pinged_at:
                 raise TimeoutError("a ping had no answer")
             if self._protocol.state is State.OPEN:
                 pinged_at = trio.current_time()
@@ -215,6 +227,8 @@ class Socket:
             headers = {name.lower(): value for name, value in response.headers.raw_items()}
             body = bytes(response.body).decode(errors="replace")
             return self.endpoint.refusal(response.status_code, body, headers)
+        if isinstance(error, InvalidProxy):  # its text has the proxy's password
+            return self.endpoint.lost(ValueError(f"the proxy's URL is not valid: {error.msg}"))
         if isinstance(error, trio.BrokenResourceError) and isinstance(error.__cause__, OSError):
             error = error.__cause__  # such as a certificate's fault
         if isinstance(error, WebSocketException | OSError | trio.BrokenResourceError):
