@@ -8,11 +8,12 @@ from attrs import define, field, frozen
 
 from pipeflow.services.requests import ServiceError
 from pipeflow.services.tts.speech import Sound, WordTiming
+from pipeflow.services.tts.streaming import with_space_after
 from pipeflow.services.wire.endpoint import API, Endpoint
 from pipeflow.services.wire.messages import Json, malformed, merged, read_as
 from pipeflow.services.wire.socket import KeepAlive, Socket
 from pipeflow.services.wire.voices import Recital, SocketTTSService, audio_in
-from pipeflow.text.words import join_phrases, split_words
+from pipeflow.text.words import split_words
 
 ELEVENLABS = API(
     name="elevenlabs",
@@ -50,8 +51,7 @@ class _Context(Recital):
         if self.settings is not None:
             yield self.settings | {"context_id": self.id, "text": " "}
             self.settings = None
-        # It wants a space at the end, which a script that has none must not get after each word.
-        yield {"context_id": self.id, "text": join_phrases([text, "a"]).removesuffix("a")}
+        yield {"context_id": self.id, "text": with_space_after(text)}  # as ElevenLabs asks
 
     def end(self) -> Iterator[Json]:
         yield {"context_id": self.id, "flush": True}
@@ -117,8 +117,12 @@ class ElevenLabsTTSService(SocketTTSService):
         return _Context(id, self.sample_rate, settings)
 
     def _extra(self, *, nested: bool) -> Json:
-        options = self.extra.items()
-        return {name: each for name, each in options if isinstance(each, dict | list) == nested}
+        """A None goes with both kinds, since it may take out either."""
+        return {
+            name: each
+            for name, each in self.extra.items()
+            if each is None or isinstance(each, dict | list) == nested
+        }
 
     @staticmethod
     def trouble_in(message: Json, endpoint: Endpoint) -> ServiceError | None:

@@ -9,6 +9,8 @@ from pipeflow.frames.messages import text_of
 from pipeflow.services.llm import LLMService, TokenUsage
 from pipeflow.services.local.models import ChatModel, ModelError, PiperVoice, Whisper
 from pipeflow.services.local.models.chat import HISTORY_TOKENS, TokenCount
+from pipeflow.services.local.models.voice import DEFAULT_VOICE
+from pipeflow.services.local.models.whisper import DEFAULT_WHISPER
 from pipeflow.services.stt import SegmentedSTTService
 from pipeflow.services.tts import TTSService
 
@@ -23,16 +25,23 @@ class WhisperSTTService(SegmentedSTTService):
     setting_names = ("language",)
 
     def __init__(
-        self, model: str = "openai/whisper-small", *, language: str | None = "en", **options: Any
+        self, model: str = DEFAULT_WHISPER, *, language: str | None = "en", **options: Any
     ) -> None:
         super().__init__(sample_rate=16_000, language=language, **options)
         self.provider, self.model = PROVIDER, str(model)
+        self._whisper: Whisper | None = None
+
+    def update_settings(self, **changes: Any) -> None:
+        if self._whisper and isinstance(language := changes.get("language"), str):
+            self._whisper.check_language(language)
+        super().update_settings(**changes)
 
     async def setup(self) -> None:
         self._whisper = await Whisper.load(self.model)
         self._whisper.check_language(self.language)
 
     async def transcribe(self, audio: bytes) -> str:
+        assert self._whisper
         return await self._whisper.transcribe(audio, self.language)
 
 
@@ -86,7 +95,7 @@ class PiperTTSService(TTSService):
     """
 
     def __init__(
-        self, voice: str = "en_US-ljspeech-medium", *, repeatable: bool = False, **options: Any
+        self, voice: str = DEFAULT_VOICE, *, repeatable: bool = False, **options: Any
     ) -> None:
         super().__init__(**options)
         self.provider, self.model, self._repeatable = PROVIDER, str(voice), repeatable

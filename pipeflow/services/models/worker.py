@@ -27,10 +27,6 @@ class Worker:
     def __init__(self, name: str, threads: int = 1) -> None:
         self._pool = ThreadPoolExecutor(threads, f"pipeflow-{name}")
 
-    def start(self, job: Callable[[], None]) -> None:
-        """Queue a job whose outcome nobody needs."""
-        self._pool.submit(job)
-
     async def run(self, job: Callable[[Event], T]) -> T:
         """Return the result of `job(abandoned)`."""
         results: AsyncGenerator[T] = self.stream(lambda emit, abandoned: emit(job(abandoned)))

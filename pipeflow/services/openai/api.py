@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from pipeflow.services.language import without_region
 from pipeflow.services.wire.endpoint import API
 from pipeflow.services.wire.messages import Json
 from pipeflow.services.wire.options import given
@@ -34,7 +35,7 @@ def transcription_hints(
     model: str, language: str | None, vocabulary: Iterable[str], *, is_at_maker: bool = True
 ) -> Json:
     """Compatible servers have the fields of the older models, whatever a model is called there."""
-    language = language and language.replace("_", "-").partition("-")[0].lower()
+    language = language and without_region(language)
     if is_at_maker and not re.search("whisper|gpt-4o", model):
         return given(languages=language and [language], keywords=list(vocabulary))
     return given(language=language, prompt=", ".join(vocabulary))

@@ -1,4 +1,12 @@
-"""The base class of speech to text that listens all the time."""
+"""The base class of speech to text that listens all the time.
+
+Each call of `recognize` is one connection. Audio goes to it through a channel, and also into the
+`Backlog`, from which a final transcript removes what it covers. The next connection, after trouble
+or new settings, is given the backlog first, so no word is lost or heard twice.
+
+A connection runs in a cancel scope. New settings cancel that. Its deadline is set while the caller
+has paused and words are awaited, which is how a provider that has stalled is noticed.
+"""
 
 import math
 from typing import Any

@@ -1,4 +1,8 @@
-"""The base class of text to speech that takes more text while it speaks."""
+"""The base class of text to speech that takes more text while it speaks.
+
+The first text of a reply opens an `Utterance`, which a background task delivers while later text is
+added to it. A pause in the text closes it, as does any frame that has to follow its audio.
+"""
 
 from typing import Any
 
@@ -31,6 +35,13 @@ from pipeflow.text.words import join_phrases
 TEXT_PAUSE = 0.7
 # In characters. It bounds the audio that a provider can send ahead of playback.
 LONGEST_UTTERANCE = 1000
+# The ends of a response and of the pipeline first flush their text into the utterance.
+_KEEPS_UTTERANCE = TextFrame | LLMFullResponseEndFrame | EndFrame | SystemFrame | ErrorFrame
+
+
+def with_space_after(text: str) -> str:
+    """Ready for another word to follow. A script that is written without spaces gets none."""
+    return join_phrases([text, "a"]).removesuffix("a")
 
 
 class StreamingTTSService(TTSService):
@@ -77,9 +88,7 @@ class StreamingTTSService(TTSService):
         is_inside_line = self.by_word and self._in_speech and text[0].isspace()
         if not (spoken := speakable("a" + text)[2:] if is_inside_line else speakable(text)):
             return
-        spoken = join_phrases([spoken, "a"]).removesuffix(
-            "a"
-        )  # with a space, if the script has them
+        spoken = with_space_after(spoken)
         if utterance and not utterance.is_closed and len(utterance.text) < LONGEST_UTTERANCE:
             if self.interruption_pending:
                 return
@@ -115,7 +124,3 @@ class StreamingTTSService(TTSService):
             utterance.close()
             await self._spoken.wait()
             self._utterance = None
-
-
-# The ends of a response and of the pipeline first flush their text into it.
-_KEEPS_UTTERANCE = TextFrame | LLMFullResponseEndFrame | EndFrame | SystemFrame | ErrorFrame

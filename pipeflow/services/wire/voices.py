@@ -1,6 +1,8 @@
 """The base class of text to speech on a WebSocket that carries many utterances, each with an id.
 
-A call holds one socket. When it ends, the socket stays open for a while, for the next call.
+A call holds one socket, a `_Line`. When the call ends, the socket stays open for a while, for the
+next one, so a system task reads it, and hands each message to the `stream` that waits on its id.
+A provider's `Recital` translates between one utterance and those messages.
 """
 
 import base64
@@ -12,6 +14,7 @@ from typing import Any, ClassVar
 
 import trio
 
+from pipeflow.services.language import without_region
 from pipeflow.services.requests import NoAnswerError, Results, ServiceError, explained
 from pipeflow.services.tts import StreamingTTSService, Utterance
 from pipeflow.services.tts.speech import Sound
@@ -133,6 +136,7 @@ class SocketTTSService(HostedService, StreamingTTSService):
         super().__init__(model, retries=retries, **options)
         self.voice, self.language = voice, language
         self._line: _Line | None = None
+        # Sockets that were accepted and then closed, since the last sound.
         self._fruitless_lines = 0
 
     @property
@@ -149,7 +153,7 @@ class SocketTTSService(HostedService, StreamingTTSService):
     @property
     def language_code(self) -> str | None:
         """The language without its region, which the voice decides."""
-        return self.language.partition("-")[0] if self.language else None
+        return without_region(self.language) if self.language else None
 
     def socket(self) -> Socket:
         """For the settings as they are now."""

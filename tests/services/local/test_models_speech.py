@@ -8,6 +8,7 @@ import pytest
 import soundfile
 import trio
 
+from pipeflow.services.local import WhisperSTTService
 from pipeflow.services.local.models import PiperVoice, Whisper
 from pipeflow.services.local.models.whisper import without_loops
 
@@ -48,6 +49,14 @@ async def test_speech_is_transcribed(whisper, speech, language):
 
 async def test_the_language_steers_the_transcript(whisper, speech):
     assert await whisper.transcribe(speech, "de") != await whisper.transcribe(speech, "en")
+
+
+async def test_an_unknown_language_is_refused_mid_call_and_the_old_one_stays(speech):
+    stt = WhisperSTTService()
+    await stt.setup()
+    with pytest.raises(ValueError, match="no language 'klingon'"):
+        stt.update_settings(language="klingon")
+    assert "your country" in await stt.transcribe(speech)
 
 
 async def test_thirty_seconds_are_heard_to_the_end(whisper, speech):

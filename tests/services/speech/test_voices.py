@@ -144,6 +144,20 @@ async def test_elevenlabs_has_its_settings_in_the_url_and_the_first_message(fake
 
 
 @against(ElevenLabs)
+async def test_none_takes_a_field_out_of_the_url_or_the_first_message(fake):
+    extra = {"auto_mode": None, "generation_config": None}
+    async with fake.serving():
+        await fake.attempt("Hello.", by_word=True, extra=extra)
+    assert not extra.keys() & {*query_of(fake.tries[0]), *fake.received[0]}
+
+
+@against(Cartesia, ElevenLabs)
+@pytest.mark.parametrize("language", ["pt-BR", "pt_BR", "PT"])
+def test_a_language_loses_its_region_however_it_is_written(fake, language):
+    assert fake.make(api_key="any", language=language).language_code == "pt"
+
+
+@against(ElevenLabs)
 async def test_a_voice_id_stays_text_in_the_url(fake):
     async with fake.serving():
         await fake.attempt("Hi.", voice="../a b?c=%2F#é")

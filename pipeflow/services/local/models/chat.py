@@ -47,9 +47,7 @@ class ChatModel:
     _worker: Worker = attrs.field(factory=lambda: Worker("chat", LANES), init=False)
 
     @staticmethod
-    async def load(
-        model: str | os.PathLike[str] = "HuggingFaceTB/SmolLM2-360M-Instruct",
-    ) -> "ChatModel":
+    async def load(model: str | os.PathLike[str]) -> "ChatModel":
         """Load safetensors weights from the hub or a folder."""
         return await load_once(_build, model)
 

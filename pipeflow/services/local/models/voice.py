@@ -18,6 +18,7 @@ from pipeflow.services.models.loading import load_once
 from pipeflow.services.models.source import Source
 from pipeflow.services.models.worker import Worker
 
+DEFAULT_VOICE = "en_US-ljspeech-medium"
 _REPOSITORY = "rhasspy/piper-voices"
 _VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")
 # Piper reads [[...]] as phonemes, and espeak takes control characters for commands.
@@ -36,7 +37,7 @@ class PiperVoice:
     _worker: Worker = attrs.field(factory=lambda: Worker("piper"), init=False)
 
     @staticmethod
-    async def load(voice: str | os.PathLike[str] = "en_US-ljspeech-medium") -> "PiperVoice":
+    async def load(voice: str | os.PathLike[str] = DEFAULT_VOICE) -> "PiperVoice":
         """Load a voice of rhasspy/piper-voices, or an .onnx file with its .onnx.json beside it."""
         return await load_once(_build, voice)
 

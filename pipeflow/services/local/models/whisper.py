@@ -11,12 +11,14 @@ import ctranslate2
 from tokenizers import Tokenizer
 
 from pipeflow.audio.pcm import FULL_SCALE, SAMPLE_WIDTH, Samples, to_samples
+from pipeflow.services.language import without_region
 from pipeflow.services.local.models.convert import converted
 from pipeflow.services.models.loading import load_once
 from pipeflow.services.models.mel import SAMPLE_RATE, log_mel
 from pipeflow.services.models.source import Source
 from pipeflow.services.models.worker import CORES_PER_JOB, Worker
 
+DEFAULT_WHISPER = "openai/whisper-small"
 MAX_SECONDS = 30
 # Whisper was trained on 30 s windows, but is as accurate on 10 s in a fraction of the time.
 # With less, or with no silence after the speech, it often repeats itself.
@@ -41,13 +43,13 @@ class Whisper:
     _worker: Worker = attrs.field(factory=lambda: Worker("whisper"), init=False)
 
     @staticmethod
-    async def load(model: str | os.PathLike[str] = "openai/whisper-small") -> "Whisper":
+    async def load(model: str | os.PathLike[str] = DEFAULT_WHISPER) -> "Whisper":
         """Load safetensors weights from the hub or a folder."""
         return await load_once(_build, model)
 
     def check_language(self, language: str | None) -> None:
         """Raise ValueError unless this is None or a known code, such as "en" or "en-GB"."""
-        if language is not None and _without_region(language) not in self._languages:
+        if language is not None and without_region(language) not in self._languages:
             known = ", ".join(sorted(self._languages))
             raise ValueError(f"This Whisper model has no language {language!r}; it knows {known}")
 
@@ -99,7 +101,7 @@ class Whisper:
         if language is None:
             spoken, _ = self._model.detect_language(encoded)[0][0]
         else:
-            spoken = f"<|{_without_region(language)}|>"
+            spoken = f"<|{without_region(language)}|>"
         return ["<|startoftranscript|>", spoken, "<|transcribe|>", "<|notimestamps|>"]
 
 
@@ -112,10 +114,6 @@ def _starts_over(text: str) -> bool:
 def without_loops(text: str) -> str:
     """Keep one round of a phrase that the model got stuck on."""
     return _LOOP.sub(r"\1\2", text)
-
-
-def _without_region(language: str) -> str:
-    return re.split("[-_]", language)[0].lower()
 
 
 def _build(source: Source) -> Whisper:
