@@ -356,6 +356,17 @@ async def test_a_client_that_stops_reading_loses_its_call(server, limit, monkeyp
         assert not site.app.calls.active
 
 
+async def test_what_was_sent_before_the_agent_returned_arrives_in_order_before_the_close(server):
+    async def count(transport):
+        for number in range(300):
+            transport.line.send(str(number))
+
+    site = Site(count)
+    async with running(server, site.site) as address, connect(f"ws://{address}/voice/echo") as ws:
+        assert [int(message) async for message in ws] == list(range(300))
+        assert ws.close_reason == "ended"
+
+
 async def test_a_client_that_vanishes_or_falls_silent_is_lost(server, monkeypatch):
     monkeypatch.setattr("pipeflow.server.asgi.service.PHONE_SILENCE", 0.5)
     site = Site(unauthenticated=True)
