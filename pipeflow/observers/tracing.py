@@ -6,9 +6,10 @@ they finish, and their spans are written, with their own times, when their turn 
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 
 import trio
 from attrs import define
@@ -31,7 +32,7 @@ from pipeflow.runtime.observer import CallObserver, FramePushed
 
 with needs_extra("tracing"):
     from opentelemetry import trace
-    from opentelemetry.context import Context
+    from opentelemetry.context import Context, attach, detach
     from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
 
 Attributes = dict[str, str | float | bool]
@@ -91,6 +92,7 @@ class TurnTraceObserver(CallObserver):
         self._calls: list[_Call] = []
         self._tools: dict[str, _Call] = {}
         self._tool_hosts: dict[str, object] = {}
+        # Each with its time, and by its identity, since later stages push the same frame again.
         self._delays: dict[int, tuple[float, TurnDelayFrame]] = {}
         self._replies_began: list[float] = []
 
@@ -115,14 +117,14 @@ class TurnTraceObserver(CallObserver):
             self._replies_began.append(now)
 
     def _begin_conversation(self, now: float) -> None:
-        feed = self._tracker._feed
+        feed = self._tracker.feed
         assert feed is not None
         assert feed.courier is not None
         self._origin = now, round(datetime.now(UTC).timestamp() * 1e9)
         # An empty context, or calls served under one long-lived span would share its trace.
         self._conversation = self._start("conversation", Context(), now, {})
         feed.surroundings.append(self._around)
-        feed.courier.at_exit.append(self._reporting()(self._end_conversation))
+        feed.courier.at_exit.append(partial(self._safely, self._end_conversation))
 
     def _note_tool(
         self, frame: FunctionCallInProgressFrame | FunctionCallResultFrame, now: float
@@ -141,26 +143,25 @@ class TurnTraceObserver(CallObserver):
 
     @contextmanager
     def _around(self, news: News) -> Iterator[None]:
-        with self._reporting():
-            if isinstance(news, TurnStarted):
-                self._begin_turn(news.turn)
-            elif isinstance(news, TurnEnded):
-                self._describe_turn(news.turn)
-        with trace.use_span(self._turn_span or self._conversation):
-            yield
-        if isinstance(news, TurnEnded):
-            with self._reporting():
-                self._end_turn()
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        """The SDK lets a sampler's exception through, and that must not end the call."""
+        """Around the handlers of `news`, which find its turn's span current and still open."""
+        if isinstance(news, TurnStarted):
+            self._safely(self._begin_turn, news.turn)
+        elif isinstance(news, TurnEnded):
+            self._safely(self._describe_turn, news.turn)
+        token = attach(trace.set_span_in_context(self._turn_span or self._conversation))
         try:
             yield
+        finally:
+            detach(token)
+        if isinstance(news, TurnEnded):
+            self._safely(self._end_turn)
+
+    def _safely(self, step: Callable[..., None], *args: object) -> None:
+        """The SDK lets a sampler's exception through, and that must not end the call."""
+        try:
+            step(*args)
         except Exception as error:
-            assert self.pipeline is not None
-            problem = f"raised {type(error).__name__} writing a span"
-            self.pipeline._run.report(ErrorFrame(problem, False, error, type(self).__name__))
+            self._report(f"raised {type(error).__name__} writing a span", error)
 
     def _begin_turn(self, turn: Exchange) -> None:
         # A greeting is a turn from its first heard word, but the work on it began before that.
@@ -178,9 +179,8 @@ class TurnTraceObserver(CallObserver):
         if self._include_text:
             for role in ("user", "assistant"):
                 span.set_attribute(f"turn.{role}_text", turn.text_of(role))
-        first = next(iter(self._delays), None)
-        if first and turn.text_of("assistant") and self._delays[first][0] <= turn.ended:
-            _, delay = self._delays[first]
+        delay = next((each for at, each in self._delays.values() if at <= turn.ended), None)
+        if delay and turn.text_of("assistant"):
             span.set_attribute("turn.delay", delay.total)
             span.set_attributes({f"turn.delay.{name}": s for name, s in delay.parts.items()})
         self._delays = {key: each for key, each in self._delays.items() if each[0] > turn.ended}
@@ -202,7 +202,7 @@ class TurnTraceObserver(CallObserver):
         self._write_calls(before=math.inf)
         span = self._conversation
         span.set_attribute("conversation.end_reason", self.pipeline.end_reason or "")
-        if failure := self.pipeline._run.failure:
+        if failure := self._run.failure:
             span.set_attribute("error.type", type(failure).__name__)
             span.set_status(StatusCode.ERROR)
         span.end(self._ns(now))

@@ -20,7 +20,7 @@ class TurnTrackingObserver(CallObserver, EventEmitter):
         "on_turn_ended": ("turn_number", "duration", "was_interrupted"),
     }
 
-    _feed: TurnFeed | None = None
+    feed: TurnFeed | None = None  # from the start of the call
 
     def on_push_frame(self, pushed: FramePushed) -> None:
         assert self.pipeline is not None
@@ -30,10 +30,10 @@ class TurnTrackingObserver(CallObserver, EventEmitter):
                 for each in self.pipeline.processors
                 if isinstance(each, TurnAwareTranscriptProcessor)
             )
-            self._feed = next(shared, None) or TurnFeed(self.pipeline, None, type(self).__name__)
-            self._feed.readers.append(self._emit)
-        elif self._feed:
-            self._feed.close(cancelled=isinstance(pushed.frame, CancelFrame))
+            self.feed = next(shared, None) or TurnFeed(self.pipeline, None, type(self).__name__)
+            self.feed.readers.append(self._emit)
+        elif self.feed:
+            self.feed.close(cancelled=isinstance(pushed.frame, CancelFrame))
 
     async def _emit(self, news: News) -> None:
         if isinstance(news, TurnStarted):
@@ -44,5 +44,4 @@ class TurnTrackingObserver(CallObserver, EventEmitter):
             await self.emit_event("on_turn_ended", turn.number, duration, turn.was_interrupted)
 
     async def _handler_failed(self, event: str, error: Exception) -> None:
-        assert self.pipeline is not None
-        self.pipeline._run.report(handler_trouble(event, error, type(self).__name__))
+        self._run.report(handler_trouble(event, error, type(self).__name__))

@@ -6,6 +6,8 @@ to the whole, and work that overlaps is counted once.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from attrs import define, field
 
@@ -34,8 +36,11 @@ from pipeflow.frames import (
 from pipeflow.runtime.observer import BaseObserver, FramePushed
 from pipeflow.runtime.work import current_work
 
+if TYPE_CHECKING:
+    from pipeflow.runtime.processor import FrameProcessor
+
 _BOT_SPEAKING = (BotStartedSpeakingFrame, BotStoppedSpeakingFrame)
-_SIGNALS = (UserStartedSpeakingFrame, UserStoppedSpeakingFrame, UserTextFrame, *_BOT_SPEAKING)
+_FROM_CALLER = (UserStartedSpeakingFrame, UserStoppedSpeakingFrame, UserTextFrame)
 _STEPS_TO_SPEECH = (
     *(STTStoppedFrame, LLMContextFrame, TextFrame, LLMFullResponseEndFrame, TTSStartedFrame),
     *(FunctionCallInProgressFrame, FunctionCallResultFrame),
@@ -63,7 +68,7 @@ class DelayMeter(BaseObserver):
     """
 
     handles = (
-        *(*_SIGNALS, *_STEPS_TO_SPEECH, InterruptionFrame),
+        *(*_FROM_CALLER, *_BOT_SPEAKING, *_STEPS_TO_SPEECH, InterruptionFrame),
         *(OutputAudioRawFrame, HeardFrame, LLMMessagesAppendFrame),
     )
 
@@ -73,13 +78,19 @@ class DelayMeter(BaseObserver):
         self._speaking = self._has_words = self._is_in_reply = False
 
     def on_push_frame(self, pushed: FramePushed) -> None:
-        frame = pushed.frame
-        is_signal = isinstance(frame, _SIGNALS) and not is_passed_on(frame)
-        if is_signal:
-            self._follow_caller(frame, pushed.timestamp)
-        if self._wait:
-            self._follow_reply(self._wait, pushed)
-        if is_signal and isinstance(frame, _BOT_SPEAKING):
+        frame, source, now = pushed.frame, pushed.source, pushed.timestamp
+        kind: type = type(frame)
+        is_from_caller, is_step, is_about_bot = _parts_played_by(kind)
+        if is_from_caller and not is_passed_on(frame):
+            self._follow_caller(frame, now)
+        if wait := self._wait:
+            if not is_step:
+                self._follow_reply(wait, frame, source, now)
+            elif source and not wait.is_synthesizing:
+                is_result = isinstance(frame, FunctionCallResultFrame)
+                wait.charge("tools" if is_result else source.name, now)
+                wait.is_synthesizing = isinstance(frame, TTSStartedFrame)
+        if is_about_bot and not is_passed_on(frame):
             self._is_in_reply = isinstance(frame, BotStartedSpeakingFrame)
 
     def _follow_caller(self, frame: Frame, now: float) -> None:
@@ -93,37 +104,38 @@ class DelayMeter(BaseObserver):
             if not self._speaking and (isinstance(frame, InputTextRawFrame) or not was_awaited):
                 self._wait = _Wait(now)
 
-    def _follow_reply(self, wait: _Wait, pushed: FramePushed) -> None:
-        frame, source, now = pushed.frame, pushed.source, pushed.timestamp
+    def _follow_reply(
+        self, wait: _Wait, frame: Frame, source: "FrameProcessor | None", now: float
+    ) -> None:
         if isinstance(frame, InterruptionFrame):
             wait.is_synthesizing = wait.has_audio = False
         elif source is None:
             return
-        elif isinstance(frame, _STEPS_TO_SPEECH):
-            if not wait.is_synthesizing:
-                is_result = isinstance(frame, FunctionCallResultFrame)
-                wait.charge("tools" if is_result else source.name, now)
-                wait.is_synthesizing = isinstance(frame, TTSStartedFrame)
+        elif isinstance(frame, OutputAudioRawFrame):
+            wait.charge(source.name, now)
+            wait.has_audio = True
+        elif isinstance(frame, LLMMessagesAppendFrame):
+            if wait.has_audio and source.takes_text_as_input:
+                wait.charge(source.name, now)  # a draft waited for its turn to end
         elif isinstance(frame, BotStartedSpeakingFrame) or (
             isinstance(frame, HeardFrame) and isinstance(frame.frame, TextFrame)
         ):
             wait.charge(source.name, now)
-            had_words, self._has_words, self._wait = self._has_words, False, None
-            had_words &= not self._is_in_reply  # or else a held reply is only going on
-            delay = TurnDelayFrame(sum(wait.parts.values()), wait.parts)
-            if had_words and self._report:
-                self._report(delay)
-            elif had_words and source._runtime_stage:
-                source._runtime_stage.send(delay, FrameDirection.DOWNSTREAM)
-        elif isinstance(frame, OutputAudioRawFrame):
-            wait.charge(source.name, now)
-            wait.has_audio = True
-        elif (
-            isinstance(frame, LLMMessagesAppendFrame)
-            and wait.has_audio
-            and source.takes_text_as_input
-        ):
-            wait.charge(source.name, now)  # a draft waited for its turn to end
+            self._end_wait(wait, source)
+
+    def _end_wait(self, wait: _Wait, output: "FrameProcessor") -> None:
+        is_answer = self._has_words and not self._is_in_reply  # and no held reply that goes on
+        self._has_words, self._wait = False, None
+        delay = TurnDelayFrame(sum(wait.parts.values()), wait.parts)
+        if is_answer and self._report:
+            self._report(delay)
+        elif is_answer and output._runtime_stage:
+            output._runtime_stage.send(delay, FrameDirection.DOWNSTREAM)
+
+
+@lru_cache(maxsize=256)  # asked of every word and every packet of a reply, at each stage
+def _parts_played_by(kind: type) -> tuple[bool, ...]:
+    return tuple(issubclass(kind, each) for each in (_FROM_CALLER, _STEPS_TO_SPEECH, _BOT_SPEAKING))
 
 
 def is_passed_on(frame: Frame) -> bool:
