@@ -86,19 +86,12 @@ class PostgresStore(SQLStore[Connection]):
         return db.execute(sql.replace("?", "%s"), values).fetchall()
 
     def _insert(self, db: Connection, caller: str, turns: Sequence[Turn]) -> None:
-        rows = (
-            (
-                caller,
-                t.call,
-                t.speaker,
-                t.said_at.timestamp(),
-                t.text,
-                _keys(terms_of(t.text), caller),
-            )
-            for t in turns
-        )
+        def row(turn: Turn) -> tuple[object, ...]:
+            terms = _keys(terms_of(turn.text), caller)
+            return caller, turn.call, turn.speaker, turn.said_at.timestamp(), turn.text, terms
+
         with db.transaction(), db.cursor() as cursor:
-            cursor.executemany(_INSERT, rows)
+            cursor.executemany(_INSERT, map(row, turns))
 
     def _search(
         self, db: Connection, caller: str, terms: list[str], before: int

@@ -1,4 +1,9 @@
-"""The stage that recalls before each reply, and saves each turn as it ends."""
+"""The stage that recalls before each reply, and saves each turn as it ends.
+
+A turn joins `_unsaved` at once, and a background task moves those to the store in order, so no
+reply waits for a save. They stay there while the caller has no identity, or the store is failing.
+What is left is tried on `EndFrame`, and a last time, against one deadline, from `cleanup` on.
+"""
 
 import secrets
 from collections import deque

@@ -1,4 +1,9 @@
-"""Splits text in any script into search terms, and ranks the turns that have them."""
+"""Splits text in any script into search terms, and ranks the turns that have them.
+
+A turn is indexed under its words and their stems or, in a script without spaces, its characters
+and pairs of them. A store looks up the latest turns for each term of a query, and `best_first`
+merges those lists.
+"""
 
 import re
 import unicodedata

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 class Courier:
-    """No interruption or cancellation stops it. After the pipeline it has `cleanup_timeout`."""
+    """No interruption or cancellation stops it. Once the pipeline has finished, the jobs that are
+    left have `cleanup_timeout` between them.
+    """
 
     def __init__(self, run: "Run", name: str) -> None:
         self._run, self._name = run, name

@@ -8,6 +8,7 @@ from pipeflow.frames import ErrorFrame
 from pipeflow.runtime.errors import logger
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
+_Added = tuple[Callable[..., Any], bool]  # a handler, and whether it takes the emitter
 
 
 async def call_sync_or_async(function: Callable[..., Any], *args: Any) -> Any:
@@ -26,7 +27,8 @@ class EventEmitter:
     # Each event's name, with the names of its arguments. A subclass adds to its bases' events.
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
-    _event_handlers: Mapping[str, tuple[tuple[Callable[..., Any], bool], ...]] = {}
+    # Replaced and never changed in place, since emitters with no handler share this one.
+    _event_handlers: Mapping[str, tuple[_Added, ...]] = {}
 
     def event_handler(self, event: str) -> Callable[[Handler], Handler]:
         """Decorate a function to run it on `event`."""
@@ -34,11 +36,10 @@ class EventEmitter:
         return lambda handler: self.add_event_handler(event, handler)
 
     def add_event_handler(self, event: str, handler: Handler, *, first: bool = False) -> Handler:
-        added = (handler, _takes_emitter(handler, event, self._arguments_of(event)))
+        added: _Added = (handler, _takes_emitter(handler, event, self._arguments_of(event)))
         earlier = self._event_handlers.get(event, ())
-        handlers = list(earlier)
-        handlers.insert(0 if first else len(handlers), added)
-        self._event_handlers = {**self._event_handlers, event: tuple(handlers)}
+        handlers = (added, *earlier) if first else (*earlier, added)
+        self._event_handlers = {**self._event_handlers, event: handlers}
         return handler
 
     async def emit_event(self, event: str, *args: Any) -> None:

@@ -1,9 +1,7 @@
 """`pipeflow timeline`: a recorded call as one HTML page that needs nothing else."""
 
 import json
-import os
 from base64 import b64encode
-from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
@@ -12,6 +10,7 @@ from string import Template
 from attrs import asdict
 
 from pipeflow.cli.timeline.chart import chart_of
+from pipeflow.observers.disk import owner_only
 from pipeflow.observers.frames.reading import read_recording
 
 
@@ -31,6 +30,6 @@ def write_timeline(recording: Path, page: Path | None) -> Path:
         # With no "<", nothing that a caller said can end the element.
         chart=json.dumps(asdict(chart), separators=(",", ":")).replace("<", "\\u003c"),
     )
-    with open(page, "wb", opener=partial(os.open, mode=0o600)) as file:
+    with open(page, "wb", opener=owner_only) as file:
         file.write(html.encode())
     return page

@@ -1,4 +1,9 @@
-"""Turns a recording into what the page draws: lanes of bars, and each turn's delay."""
+"""Turns a recording into what the page draws: lanes of bars, and each turn's delay.
+
+Frames and notes are read first, in order. One may open a bar, such as the caller's speech or a
+hold, that a later one closes. Attempts come last, since a bar's look depends on its draft's fate.
+The page's script knows the fields of `Chart` and the kinds of `Bar` by name.
+"""
 
 import json
 import math
@@ -70,7 +75,10 @@ def chart_of(recording: Recording, title: str) -> Chart:
     ending = f"ended: {last.fields.get('reason')}" if last else "the recording breaks off"
     builder = _Builder(recording, Chart(title, recording.duration, ending))
     for event in recording.events:
-        builder.take_note(event) if isinstance(event, Noted) else builder.take_frame(event)
+        if isinstance(event, Noted):
+            builder.take_note(event)
+        else:
+            builder.take_frame(event)
     for attempt in recording.attempts:
         builder.take_attempt(attempt)
     return builder.finish()
