@@ -73,7 +73,8 @@ async def test_a_rolling_restart_drops_no_call_and_either_server_remembers(nginx
 
     async def stream_audio(phone):
         while True:
-            await phone.send("media", payload=SILENCE)
+            with trio.CancelScope(shield=True):  # a write that is cut breaks a TLS connection
+                await phone.send("media", payload=SILENCE)
             await trio.sleep(0.02)
 
     async def keep_calling(key):

@@ -147,7 +147,7 @@ async def test_closing_stops_the_model_at_its_next_token(chat, monkeypatch):
         await anext(pieces)
     closed.set()
     assert await trio.to_thread.run_sync(ended.wait, 60)
-    assert len(tokens) == 2
+    assert len(tokens) <= 2  # one, if the close came while the first was being handed over
 
 
 async def test_stalled_consumers_hold_up_nobody(chat):
