@@ -173,5 +173,5 @@ if not PG_CTL:
 WORKLOADS = [
     row
     for kind in (["SQLite", "PostgreSQL"] if PG_CTL else ["SQLite"])
-    for row in rows(kind, "time, elapsed, {} stored", (1000, MOST_TURNS), DATABASE_JOBS)
-] + rows("Geniffy", "time, {} stored", (100, 1000), JOBS)
+    for row in rows(kind, "operation, {} turns stored", (1000, MOST_TURNS), DATABASE_JOBS)
+] + rows("Geniffy", "operation, {} turns stored", (100, 1000), JOBS)
