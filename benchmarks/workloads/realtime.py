@@ -94,4 +94,4 @@ async def talking(calls: int) -> float:
     return seconds / (2 * calls)
 
 
-WORKLOADS = [Workload("OpenAI Realtime", "second of a call, {} calls", (10,), talking)]
+WORKLOADS = [Workload("OpenAI Realtime", "second of a call, {} calls", (1, 10), talking)]

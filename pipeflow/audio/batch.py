@@ -1,4 +1,4 @@
-"""Voice detection for all of a process's calls together, at a third of the cost of each alone."""
+"""Voice detection for all of a process's calls together, which costs far less than each alone."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable

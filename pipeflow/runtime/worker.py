@@ -46,8 +46,7 @@ class PipelineWorker(EventEmitter):
         self.pipeline._run.error_listeners.append(self)
 
     async def queue_frame(self, frame: Frame) -> None:
-        if wait := self.pipeline._enter(frame):
-            await wait()
+        await self.pipeline.queue_frame(frame)
 
     async def queue_frames(self, frames: Iterable[Frame]) -> None:
         await self.pipeline.queue_frames(frames)

@@ -11,6 +11,7 @@ from pipeflow.audio.batch import BatchedStream
 from pipeflow.audio.convert import AudioConverter
 from pipeflow.audio.silero import SileroVAD
 from pipeflow.audio.vad import VAD
+from pipeflow.server.sockets import BEAT
 from pipeflow.testing import Pause, run_frames
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.remote import RemoteTransport
@@ -80,6 +81,28 @@ async def test_a_burst_or_a_broken_detector_holds_up_no_other_call(autojump_cloc
     assert len(burst.audio) == 320_000 - 512  # the odd window waits for its pair, or a flush
     burst.stream.flush()
     assert len(burst.audio) == 320_000
+
+
+async def test_polling_and_batching_delay_a_decision_by_20_ms_at_most(autojump_clock):
+    delays = []
+
+    async def call(begins):
+        def deliver(audio, rate, changes):
+            delays.extend(trio.current_time() - read_at for _ in changes)
+
+        stream = BatchedStream(deliver, pytest.fail)
+        stream.start(Constant(1))
+        await trio.sleep(begins)
+        for _ in range(3):  # the third window starts the speech
+            read_at = trio.current_time()
+            stream.add(bytes(512), 8000)
+            await trio.sleep(0.032)
+
+    async with trio.open_nursery() as nursery:
+        for number in range(50):
+            nursery.start_soon(call, number * 0.0007)
+    assert len(delays) == 50
+    assert 0 < max(delays) <= 0.02 - BEAT  # a packet may have waited that long to be read
 
 
 def test_mu_law_agrees_with_libsndfile(tmp_path):

@@ -130,11 +130,13 @@ async def test_only_the_first_long_instructions_are_kept_for_later_prompts(chat,
 
 
 async def test_closing_stops_the_model_at_its_next_token(chat, monkeypatch):
-    generate, closed, ended, tokens = Decoder.generate, threading.Event(), threading.Event(), []
+    generate, tokens = Decoder.generate, []
+    has_second, closed, ended = (threading.Event() for _ in range(3))
 
     def in_step_with_the_consumer(decoder, prompt, max_tokens, temperature, on_token):
         def count(token):
             if tokens:
+                has_second.set()
                 closed.wait(60)
             tokens.append(token)
             return on_token(token)
@@ -145,9 +147,10 @@ async def test_closing_stops_the_model_at_its_next_token(chat, monkeypatch):
     monkeypatch.setattr(Decoder, "generate", in_step_with_the_consumer)
     async with aclosing(chat.generate([STORY], max_tokens=100, temperature=0)) as pieces:
         await anext(pieces)
+        assert await trio.to_thread.run_sync(has_second.wait, 60)
     closed.set()
     assert await trio.to_thread.run_sync(ended.wait, 60)
-    assert len(tokens) <= 2  # one, if the close came while the first was being handed over
+    assert len(tokens) == 2
 
 
 async def test_stalled_consumers_hold_up_nobody(chat):
