@@ -19,6 +19,9 @@ from memory.conftest import postgres, postgres_server  # noqa: F401
 from pipeflow.server.http import RefusalError, Response
 
 CONFIGURATION = Path(__file__).parents[2] / "deploy/nginx.conf"
+NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
+
+pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed: apt install nginx")
 
 
 class Nginx:
@@ -54,12 +57,10 @@ class Nginx:
 
 @pytest.fixture
 async def nginx(tmp_path):
-    if not (program := shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")):
-        pytest.skip("nginx is not installed: apt install nginx")
     (folder := tmp_path / "nginx").mkdir()
     nginx = Nginx(folder)
     (folder / "nginx.conf").write_text(nginx.configuration())
-    with subprocess.Popen([program, "-c", folder / "nginx.conf", "-g", "daemon off;"]) as process:
+    with subprocess.Popen([NGINX, "-c", folder / "nginx.conf", "-g", "daemon off;"]) as process:
         try:
             await until(lambda: (folder / "nginx.pid").exists() or process.poll() is not None)
             assert process.poll() is None

@@ -37,13 +37,16 @@ async def echo_once(connection):
 
 
 @pytest.fixture
-async def secure(nursery, tmp_path):
+def openssl():
+    return shutil.which("openssl") or pytest.skip("openssl is not installed")
+
+
+@pytest.fixture
+async def secure(nursery, tmp_path, openssl):
     """The address of a server with a certificate of its own making, and that certificate."""
-    if not shutil.which("openssl"):
-        pytest.skip("openssl is not installed")
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     options = "-newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    command = ["openssl", "req", "-x509", *options.split(), "-keyout", key, "-out", certificate]
+    command = [openssl, "req", "-x509", *options.split(), "-keyout", key, "-out", certificate]
     await trio.run_process(command, stderr=subprocess.DEVNULL)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)

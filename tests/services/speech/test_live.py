@@ -22,8 +22,10 @@ from pipeflow.services.openai.tts import OpenAITTSService
 pytestmark = pytest.mark.live
 
 
-def setting(name):
-    return os.getenv(name) or pytest.skip(f"{name} is not set")
+@pytest.fixture
+def key(request):
+    """A fixture, since a skip from inside a trio test loses its reason."""
+    return os.getenv(request.param) or pytest.skip(f"{request.param} is not set")
 
 
 async def speak(tts):
@@ -38,9 +40,10 @@ async def speak(tts):
 @pytest.mark.parametrize(
     ("service", "key"),
     [(DeepgramSTTService, "DEEPGRAM_API_KEY"), (OpenAISTTService, "OPENAI_API_KEY")],
+    indirect=["key"],
 )
 async def test_a_recording_is_transcribed(service, key, jfk):
-    stt = service(api_key=setting(key), language="en", vocabulary=["Americans"], timeout=20)
+    stt = service(api_key=key, language="en", vocabulary=["Americans"], timeout=20)
     with wave.open(str(jfk)) as file:
         audio = [
             InputAudioRawFrame(each, 16_000) for each in iter(lambda: file.readframes(1600), b"")
@@ -60,9 +63,10 @@ async def test_a_recording_is_transcribed(service, key, jfk):
         (CartesiaTTSService, "CARTESIA_API_KEY", "e07c00bc-4134-4eae-9ea4-1a55fb45746b"),
         (ElevenLabsTTSService, "ELEVENLABS_API_KEY", "JBFqnCBsd6RMkjVDRZzb"),
     ],
+    indirect=["key"],
 )
 async def test_a_reply_is_spoken_and_timed_from_its_start(service, key, voice, by_word):
-    tts = service(voice, api_key=setting(key), language="en", by_word=by_word)
+    tts = service(voice, api_key=key, language="en", by_word=by_word)
     seconds, timings = await speak(tts)
     ends = [each.end for each in timings]
     assert "Friday" in timings[-1].word
@@ -70,9 +74,13 @@ async def test_a_reply_is_spoken_and_timed_from_its_start(service, key, voice, b
     assert seconds - 1.5 < ends[-1] < seconds + 0.1
 
 
+@pytest.mark.skipif(
+    not (os.getenv("OPENAI_TTS_BASE_URL") or os.getenv("OPENAI_API_KEY")),
+    reason="OPENAI_API_KEY is not set",
+)
 async def test_a_reply_is_spoken_by_openai():
     """OpenAI ends its speech models on 2027-01-06. From then on, name a compatible server."""
     server = os.getenv("OPENAI_TTS_BASE_URL")
-    key = None if server else setting("OPENAI_API_KEY")
+    key = None if server else os.environ["OPENAI_API_KEY"]
     model = os.getenv("OPENAI_TTS_MODEL", "gpt-4o-mini-tts")
     await speak(OpenAITTSService(model, base_url=server, api_key=key))
