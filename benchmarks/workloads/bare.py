@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 import trio
-from trio.lowlevel import Abort, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, current_task, reschedule
 
-from pipeflow.runtime.work import WOKEN
+from pipeflow.runtime.parking import WOKEN, park, parking_request
 
 
 class BareStage:
@@ -26,12 +26,12 @@ class BareStage:
             self._parked = None
 
     async def run(self) -> None:
-        task, item = current_task(), True
+        task, item, request = current_task(), True, parking_request(lambda _: Abort.SUCCEEDED)
         with trio.CancelScope():  # which an interruption needs
             while item is not None:
                 if not self._queued:
                     self._parked = task
-                    await wait_task_rescheduled(lambda _: Abort.SUCCEEDED)
+                    await park(request)
                 self._queued -= 1
                 self._pass_on(item := self._receiver.receive_nowait())
 

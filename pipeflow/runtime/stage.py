@@ -13,15 +13,8 @@ from pipeflow.frames import Delivery, Frame, FrameDirection, InterruptionFrame
 from pipeflow.runtime.errors import PipelineError, unless_cancelled
 from pipeflow.runtime.inbox import CAPACITY, LIMIT, Inbox
 from pipeflow.runtime.link import DOWNSTREAM, FRAMES_PER_TURN, Link
-from pipeflow.runtime.work import (
-    WOKEN,
-    AsyncCallback,
-    Call,
-    Work,
-    current_work,
-    give_way,
-    unwinding,
-)
+from pipeflow.runtime.parking import WOKEN, park, parking_request
+from pipeflow.runtime.work import AsyncCallback, Call, Work, current_work, give_way, unwinding
 
 if TYPE_CHECKING:
     from pipeflow.runtime.processor import FrameProcessor
@@ -153,7 +146,7 @@ class Stage(Link):
 
     def _release_producers(self) -> None:
         for task in self._producers:
-            reschedule(task, WOKEN)
+            reschedule(task)
         self._producers.clear()
 
     def interrupt(self, frame: InterruptionFrame, interrupter: Work | None) -> None:
@@ -213,13 +206,13 @@ class Stage(Link):
 
     async def park(self) -> None:
         self._parked = trio.lowlevel.current_task()
-        await wait_task_rescheduled(self._abort_parking)
+        await park(parking_request(self._abort_parking))
 
     async def handle_frames(self, work: Work) -> None:
         run, processor, inbox = self.run, self.processor, self._inbox
         overtaken, receive = inbox.overtaken, inbox.receive
-        is_main, task, abort = work is self.main, trio.lowlevel.current_task(), self._abort_parking
-        streak = 0
+        is_main, task = work is self.main, trio.lowlevel.current_task()
+        streak, request = 0, parking_request(self._abort_parking)
         while not (work.dropped or run.stopping):
             if not is_main:
                 if not await self._system_frame_may_overtake():
@@ -227,7 +220,7 @@ class Stage(Link):
                 item = inbox.receive_system()
             elif not self.load or (self._second and self._second.frame is not None):
                 streak, self._parked = 0, task
-                await wait_task_rescheduled(abort)
+                await park(request)
                 continue
             elif streak == FRAMES_PER_TURN:  # so that a burst doesn't starve other calls
                 streak = 0

@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import trio
-from outcome import Outcome
 
 from pipeflow.frames import Frame, StartFrame
 
@@ -60,18 +59,6 @@ class Call(Frame):
     def __init__(self, callback: AsyncCallback, interruptible: bool = False) -> None:
         self.callback = callback
         self.interruptible = interruptible
-
-
-class _Woken(Outcome[None]):
-    """Unlike trio's default, it can be used again, which saves a tenth of a frame's hop."""
-
-    def unwrap(self, *_: Any, **__: Any) -> Any:
-        return None
-
-    send = asend = unwrap
-
-
-WOKEN = _Woken()
 
 
 def unwinding() -> bool:
