@@ -1,5 +1,6 @@
 """Ends a pipeline in good order, or names the stage that won't let it."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -10,6 +11,7 @@ from pipeflow.runtime.work import Call
 
 if TYPE_CHECKING:
     from pipeflow.runtime.run import Run
+    from pipeflow.runtime.stage import Stage
 
 
 class Drain:
@@ -19,6 +21,8 @@ class Drain:
         self._run = run
         self._frame = frame
         self._remaining = iter(run.stages)
+        # Only a stage that has had work since the pipeline was last quiet can be busy.
+        self._stirred, self._is_stirred = list(run.stages), set(run.stages)
 
     def begin(self) -> None:
         run = self._run
@@ -26,27 +30,33 @@ class Drain:
         run.last_progress = trio.current_time()
         run.nursery.start_soon(self._watch, run.last_progress + run.drain_limit)
         self._mark_ending(0)
-        run.when_quiet(run.stages, self._advance)
+        run.watchers.when_quiet(self._stirred, self._advance)
+
+    def note_work_for(self, stage: "Stage") -> None:
+        if stage not in self._is_stirred:
+            self._is_stirred.add(stage)
+            self._stirred.append(stage)
 
     def _mark_ending(self, first: int) -> None:
         """Tell each stage that the pipeline is ending, behind the frames that came before."""
-        for stage in self._run.stages[first:]:
+        for position in range(first, len(self._run.stages)):
+            stage = self._run.stages[position]
             if stage.load:
-
-                async def reached(position: int = stage.position) -> None:
-                    self._run.stages[position].ending = True
-                    self._mark_ending(position + 1)
-
-                stage.receive(Call(reached), DOWNSTREAM, Delivery.ORDERED)
+                stage.receive(Call(partial(self._reached, stage)), DOWNSTREAM, Delivery.ORDERED)
                 return
             stage.ending = True
+
+    async def _reached(self, stage: "Stage") -> None:
+        stage.ending = True
+        self._mark_ending(stage.position + 1)
 
     def _advance(self) -> None:
         if self._run.stopping:
             return
         if stage := next(self._remaining, None):
+            self._stirred, self._is_stirred = [], set()
             stage.receive(self._frame, DOWNSTREAM, Delivery.ORDERED)
-            self._run.when_quiet(self._run.stages, self._advance)
+            self._run.watchers.when_quiet(self._stirred, self._advance)
         else:
             self._run.stop(self._frame)
 

@@ -108,7 +108,7 @@ class Pipeline(Chain, EventEmitter):
         run, stages = self._run, self._stages_of(processors)
         while any(stage.is_busy(until_input) for stage in stages) and not run.stopping:
             quiet = trio.Event()
-            run.when_quiet(stages, quiet.set, until_input)
+            run.watchers.when_quiet(stages, quiet.set, until_input)
             try:
                 await quiet.wait()
             finally:

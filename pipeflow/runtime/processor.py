@@ -129,7 +129,7 @@ class FrameProcessor(EventEmitter):
         if stage is None:
             yield
             return
-        stage.holds += 1
+        stage.hold()
         stage.run.timed_jobs += has_own_timeout
         try:
             yield
@@ -157,8 +157,10 @@ class FrameProcessor(EventEmitter):
     def _missed(self, kind: type[Frame]) -> bool:
         """Whether the latest interruption dropped such a frame on its way here."""
         stage = self._runtime_stage
-        earlier = stage.run.stages[: stage.position + 1] if stage else []
-        return any(issubclass(dropped, kind) for each in earlier for dropped in each.dropped)
+        return stage is not None and any(
+            issubclass(dropped, kind) and position <= stage.position
+            for dropped, position in stage.run.dropped_at.items()
+        )
 
     def _defines(self, hook: str) -> bool:
         """Most processors have no `setup` or `cleanup`, and waiting for one costs a task switch."""

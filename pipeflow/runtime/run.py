@@ -1,8 +1,8 @@
-"""One pipeline's life: starting, interrupting, going quiet, ending and failing."""
+"""One pipeline's life: starting, interrupting, ending and failing."""
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
@@ -26,6 +26,7 @@ from pipeflow.runtime.events import EventEmitter
 from pipeflow.runtime.lifetime import live
 from pipeflow.runtime.link import DOWNSTREAM, End, Link
 from pipeflow.runtime.observer import BaseObserver, Observers
+from pipeflow.runtime.quiet import Watchers
 from pipeflow.runtime.stage import Stage
 from pipeflow.runtime.work import AsyncCallback, Work, current_work
 
@@ -50,12 +51,15 @@ class Run:
         self.last_to_want: dict[type[Frame], int] = {}
         self.observers: Observers | None = None
         self.started = self.stopping = self.hung_up = False
+        self.closing = False  # draining or stopping
         self.set_up, self.finished = trio.Event(), trio.Event()
         self.interruptions = 0
+        # The types of frame that the latest interruption dropped, and the first stage to lose one.
+        self.dropped_at: dict[type, int] = {}
         self.drain: Drain | None = None
         self.last_frame: EndFrame | CancelFrame | None = None
         self.failure: BaseException | None = None
-        self.watchers: dict[Callable[[], None], tuple[Sequence[Stage], bool]] = {}
+        self.watchers = Watchers()
         # The clock is read for each frame only while a drain or an idle timeout needs it.
         self.timed = False
         self.last_progress = self.last_activity = -math.inf
@@ -135,10 +139,9 @@ class Run:
         self.interruptions += 1
         if work:
             work.fresh_at = self.interruptions
-        is_first = not any(stage.unseen_interruptions for stage in self.stages)
+        if not any(stage.unseen_interruptions for stage in self.stages):
+            self.dropped_at.clear()  # every stage has had its chance to learn of those
         for stage in self.stages:
-            if is_first:  # otherwise a stage has yet to learn what the last one dropped
-                stage.dropped.clear()
             stage.interrupt(frame, work)
         self._announce(frame)
         self.tail.emit(frame)
@@ -154,16 +157,16 @@ class Run:
 
     def _end(self, frame: EndFrame) -> None:
         if self.drain is None:
-            self.drain = Drain(self, self._carried(frame))
+            self.closing, self.drain = True, Drain(self, self._carried(frame))
             self.drain.begin()
 
     def stop(self, last_frame: EndFrame | CancelFrame) -> None:
         if self.stopping:
             return
-        self.stopping = True
+        self.closing = self.stopping = True
         self.last_frame = self._carried(last_frame)
         self.set_up.set()
-        watchers, self.watchers = self.watchers, {}
+        watchers, self.watchers = self.watchers, Watchers()
         for callback in watchers:
             callback()
         for stage in self.stages:
@@ -207,21 +210,6 @@ class Run:
                 await listener.emit_event("on_error", frame)
         if limit.cancelled_caught:
             logger.error("A handler of on_error was stopped after %g s", self.cleanup_timeout)
-
-    def when_quiet(
-        self, stages: Sequence[Stage], callback: Callable[[], None], until_input: bool = False
-    ) -> None:
-        """Call `callback` once: when none of `stages` is busy, or the pipeline stops."""
-        for stage in stages:
-            if (stage.load or stage.holds) and stage.is_busy(until_input):
-                self.watchers[callback] = (stages, until_input)
-                return
-        callback()
-
-    def check_watchers(self) -> None:
-        for callback, (stages, until_input) in tuple(self.watchers.items()):
-            if self.watchers.pop(callback, None) is not None:
-                self.when_quiet(stages, callback, until_input)
 
     def note_handled(self, delivery: Delivery) -> None:
         if delivery is not Delivery.AMBIENT:

@@ -30,7 +30,7 @@ class Stage(Link):
     __slots__ = (
         *("_ambient", "_inbox", "_ordered_in_hand", "_parked", "_producers", "_put", "_second"),
         *("_selective", "_system", "_waiting_on", "_wanted"),
-        *("begun", "dropped", "ending", "expectant", "holds", "load", "main", "others", "position"),
+        *("begun", "ending", "expectant", "holds", "load", "main", "others", "position"),
     )
 
     processor: "FrameProcessor"
@@ -40,8 +40,6 @@ class Stage(Link):
         self.run = run
         self.position = position
         self.ending = False
-        # The types of frame that the latest interruption dropped here.
-        self.dropped: set[type] = set()
         self.unseen_interruptions = 0
         self._selective = processor.handles != (Frame,) or bool(processor.ignores)
         self._wanted: dict[type[Frame], bool] = {}
@@ -88,8 +86,10 @@ class Stage(Link):
             if self._can_be_skipped_by(frame, delivery):
                 neighbour = self.downstream if direction is DOWNSTREAM else self.upstream
                 return neighbour.receive(frame, direction, delivery)
-        if self.run.stopping:
-            return give_way
+        if self.run.closing:
+            if self.run.stopping:
+                return give_way
+            self._tell_drain()
         put = self._put
         put((frame, direction, delivery))
         self.load += 1
@@ -153,7 +153,7 @@ class Stage(Link):
         item = (frame, DOWNSTREAM, SYSTEM)
         if self.load:
             for dropped, _, delivery in self._inbox.interrupt(item):
-                self.dropped.add(type(dropped))
+                self._note_dropped(dropped)
                 self.load -= 1
                 self._system -= delivery is not ORDERED
                 self._ambient -= delivery is AMBIENT
@@ -165,11 +165,20 @@ class Stage(Link):
         for work in (self.main, *self.others):
             if work.is_interruptible and work is not interrupter:
                 work.dropped = True
-                self.dropped.add(type(work.frame))
+                self._note_dropped(work.frame)
                 work.scope.cancel()
         if self._ordered_in_hand and not self.main.dropped:
             self._start_second_task()
+        self._tell_drain()
         self.wake()
+
+    def _note_dropped(self, frame: Frame | None) -> None:
+        first = self.run.dropped_at.get(type(frame), self.position)
+        self.run.dropped_at[type(frame)] = min(first, self.position)
+
+    def _tell_drain(self) -> None:
+        if self.run.drain:
+            self.run.drain.note_work_for(self)
 
     def stop(self) -> None:
         if self.main.frame is not None or self in self.run.setting_up:
@@ -263,7 +272,7 @@ class Stage(Link):
                     run.note_handled(delivery)
                 del item, frame  # a stage at rest keeps no frame alive
                 if run.watchers and not self.is_busy(True):
-                    run.check_watchers()
+                    run.watchers.check()
 
     async def _pass_on(self, frame: Frame, direction: FrameDirection, delivery: Delivery) -> None:
         neighbour = self.downstream if direction is DOWNSTREAM else self.upstream
@@ -288,7 +297,8 @@ class Stage(Link):
         """Run `job` in the pipeline's nursery, as part of this stage."""
         if not self.run.stopping:
             self.others[work] = None
-            self.holds += busy
+            if busy:
+                self.hold()
             self.run.nursery.start_soon(self._run_job, work, job, busy, name=self.processor.name)
 
     async def _run_job(self, work: Work, job: AsyncCallback, busy: bool) -> None:
@@ -307,12 +317,16 @@ class Stage(Link):
             if busy:
                 self.release_hold()
 
+    def hold(self) -> None:
+        self.holds += 1
+        self._tell_drain()
+
     def release_hold(self) -> None:
         self.holds -= 1
         if self.run.timed:
             self.run.note_handled(SYSTEM)
         if self.run.watchers and not self.is_busy(True):
-            self.run.check_watchers()
+            self.run.watchers.check()
 
     async def attempt(self, where: str, job: AsyncCallback) -> None:
         try:

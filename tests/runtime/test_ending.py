@@ -36,6 +36,29 @@ async def test_ending_waits_for_background_work_but_not_for_daemons(autojump_clo
     assert (await run_frames(Probe({Note: start}), [Note()])).duration == 3
 
 
+async def test_ending_waits_for_work_that_a_stage_takes_up_after_its_own_end(autojump_clock):
+    async def work_later(stage):
+        await trio.sleep(1)
+        with stage.working():
+            await trio.sleep(3)
+
+    async def start(stage, _):
+        stage.start_task(work_later, stage, daemon=True)
+
+    stages = [Probe({EndFrame: start}), Probe({EndFrame: 2}), last := Probe()]
+    await run_frames(stages, [])
+    assert last.times[-1] == 4
+
+
+async def test_ending_waits_for_an_interruption_that_comes_midway(autojump_clock):
+    stages = [Probe({InterruptionFrame: 3}), Probe({EndFrame: 2}), last := Probe()]
+    async with open_pipeline(stages) as pipeline:
+        await pipeline.queue_frame(EndFrame())
+        await trio.sleep(1)
+        await pipeline.interrupt()
+    assert (last.seen[-1], last.times[-1]) == (EndFrame(), 4)
+
+
 async def test_a_stage_that_forwards_nothing_stalls_nothing():
     last = Probe()
     await run_frames([Probe(forwards=False), last], [Note(), InterruptionFrame(), EndFrame()])
