@@ -39,6 +39,15 @@ Carried = TypeVar("Carried", bound=ControlFrame)
 class Run:
     """All of it is synchronous, so each act reaches every stage with no task running between."""
 
+    # Without slots, an object with this many attributes is slower to read, and every hop reads it.
+    __slots__ = (
+        *("_token", "_unfinished", "cleanup_timeout", "closing", "drain", "drain_limit"),
+        *("drain_timeout", "dropped_at", "error_listeners", "failure", "finished", "head"),
+        *("hung_up", "interruptions", "last_activity", "last_frame", "last_progress"),
+        *("last_to_want", "nursery", "observers", "set_up", "setting_up", "shared", "stages"),
+        *("start_frame", "started", "stopping", "tail", "timed", "timed_jobs", "watchers"),
+    )
+
     nursery: trio.Nursery
     start_frame: StartFrame
     drain_timeout: float
