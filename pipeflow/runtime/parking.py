@@ -1,7 +1,7 @@
 """How a stage's task sleeps until its next frame, which it does at nearly every hop.
 
 `wait_task_rescheduled` builds a request for trio's scheduler and gets an outcome back. Using the
-same two objects each time saves a fifth of a hop.
+same two objects each time makes a hop cheaper.
 """
 
 import types

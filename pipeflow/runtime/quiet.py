@@ -15,7 +15,7 @@ class Watchers(dict[Callable[[], None], tuple[Sequence[Stage], bool, int]]):
         until_input: bool = False,
         first: int = 0,
     ) -> None:
-        """Call `callback` once, when none of `stages` is busy."""
+        """Call `callback` once, when none of `stages` is busy, or the pipeline stops."""
         # Round from the last one found busy, so that following a frame takes a step for each hop.
         for index in range(first - len(stages), first):
             stage = stages[index]
