@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import trio
+from numpy.typing import NDArray
 
 from pipeflow.conversation.turn_params import TurnDetector
 from pipeflow.extras import needs_extra
@@ -72,10 +73,14 @@ def _open_session(source: Source) -> Any:
     return session
 
 
-def _run(session: Any, audio: bytes) -> float:
-    """As in training: silence goes before the speech, and is normalised with it."""
+def features_of(audio: bytes) -> NDArray[np.float32]:
+    """The model's input. As in training, silence goes first, and is normalised with the speech."""
     latest = np.frombuffer(audio, "<i2")[-SECONDS * SAMPLE_RATE :].astype(np.float32) / 32768
     samples = np.pad(latest, (SECONDS * SAMPLE_RATE - len(latest), 0))
     samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
-    [output] = session.run(None, {_INPUT: log_mel(samples, BANDS, SECONDS)[None]})
+    return log_mel(samples, BANDS, SECONDS)
+
+
+def _run(session: Any, audio: bytes) -> float:
+    [output] = session.run(None, {_INPUT: features_of(audio)[None]})
     return float(output.item())
