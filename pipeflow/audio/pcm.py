@@ -30,3 +30,8 @@ def to_pcm(samples: Samples) -> bytes:
     """The reverse of `to_samples`. Whatever is too loud is clipped."""
     clipped = np.minimum(np.maximum(samples, -FULL_SCALE), FULL_SCALE - 1)  # Faster than np.clip.
     return np.rint(clipped).astype("<i2").tobytes()
+
+
+def power_of(samples: NDArray[np.floating]) -> float:
+    """The mean square, with `FULL_SCALE ** 2` at 0 dBFS."""
+    return float(samples.dot(samples)) / len(samples)

@@ -40,6 +40,11 @@ class VAD(ABC):
         self._pending = b""
         self._contrary_ms = 0  # For how long the audio has disagreed with `speaking`.
 
+    @property
+    def hears_speech(self) -> bool:
+        """Whether the very latest window was speech. `speaking` also lasts through short pauses."""
+        return self.speaking and not self._contrary_ms
+
     @abstractmethod
     def speech_probability(self, window: Samples, sample_rate: int) -> float:
         """Score the next 32 ms: mono samples from -1 to 1, at 8 kHz if fed that, else 16 kHz."""

@@ -53,7 +53,7 @@ def _add_talk(talk: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--headphones",
         action="store_true",
-        help="keep the microphone on during replies, so that you can interrupt them",
+        help="skip the check for echo, since the microphone can't hear the replies",
     )
     talk.add_argument(
         "-o", "--output", metavar="WAV", help="the file for the replies (default: a new reply.wav)"
@@ -101,6 +101,12 @@ def _add_serve(serve: argparse.ArgumentParser) -> None:
         help="a STUN server for WebRTC; may be repeated",
     )
     add("--max-calls", type=_number(int, 1), metavar="N", help="the most calls for each worker")
+    add(
+        "--idle-seconds",
+        type=_number(float, 1),
+        metavar="S",
+        help="end a call on which nobody has spoken for this long",
+    )
     add(
         "--drain-seconds",
         type=_number(float, 0),

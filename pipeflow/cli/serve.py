@@ -64,7 +64,11 @@ def _bind(host: str, port: int) -> socket.socket:
 
 def _load_app(options: argparse.Namespace) -> CallApp:
     agent: Any = load_target(options.agent or "pipeflow.cli.agent")
-    limits = _given(calls=options.max_calls, drain_seconds=options.drain_seconds)
+    limits = _given(
+        calls=options.max_calls,
+        idle_seconds=options.idle_seconds,
+        drain_seconds=options.drain_seconds,
+    )
     settings = _given(
         public_url=options.public_url,
         origins=options.origins,

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Collection
+from itertools import takewhile
 from typing import TYPE_CHECKING, Literal
 
 import trio
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 Mute = Literal["greeting", "tools", "bot"]
 
-WORDS_KEPT = 60
+WORDS_KEPT = 400
+# Seconds from its end at which a reply is on its last words.
+LAST_WORDS = 1.2
 
 
 @define(eq=False)
@@ -49,8 +52,7 @@ class Floor:
         first = next((each for each in processors if each.takes_text_as_input), None)
         self._repliers = pipeline.processors_after(first) if pipeline and first else processors
         self.draft: Draft | None = None
-        self.tools_running = self.replies_ended = 0
-        self.had_turn = False
+        self.tools_running = self.replies_ended = self.turns = 0
         self.changed_at = -math.inf  # when a reply or a tool last ended
         # Each is called when `is_protected` changes.
         self.listeners: list[Callable[[], object]] = []
@@ -58,7 +60,9 @@ class Floor:
         self._released = trio.Event()
         self._notices = 0
         self._heard: deque[str] = deque(maxlen=WORDS_KEPT)
-        self._is_reply_over = False
+        # The user aggregators that hear the caller speaking now.
+        self._hearers: set[object] = set()
+        self._caller_paused = trio.Event()
         # The frame that last made a user aggregator interrupt, and those that have had it.
         self._cause: Frame | None = None
         self._told_of_cause: list[FrameProcessor] = []
@@ -95,16 +99,19 @@ class Floor:
         return self._notices > 0
 
     @property
-    def heard(self) -> str:
-        """The end of what has been heard of the latest reply."""
-        return "".join(self._heard)
+    def said(self) -> str:
+        """What has been heard since the caller's last turn, and the rest of that sentence."""
+        return "".join(self._heard) + (self.output.rest_of_sentence if self.output else "")
 
     @property
-    def coming(self) -> str:
-        return self.output.rest_of_sentence if self.output else ""
+    def is_on_last_words(self) -> bool:
+        if not (self._pipeline and self.output) or self.output.seconds_unheard > LAST_WORDS:
+            return False
+        makers = takewhile(lambda each: each is not self.output, self._repliers)
+        return self._pipeline.is_quiet(makers)
 
     def is_muted(self, during: Collection[Mute]) -> bool:
-        is_greeting = not (self.had_turn or self.replies_ended)
+        is_greeting = not (self.turns or self.replies_ended)
         return (
             ("bot" in during and self.is_audible)
             or ("tools" in during and self.tools_running > 0)
@@ -114,6 +121,27 @@ class Floor:
     async def wait_until_quiet(self) -> None:
         if self._pipeline:
             await self._pipeline.wait_until_quiet(self._repliers)
+
+    async def wait_until_both_are_done(self) -> None:
+        """Until the bot has nothing left to say or do, and nothing of the caller's is pending."""
+        while self._pipeline:
+            await self._pipeline.wait_until_quiet()
+            if not self._hearers:
+                return
+            if self._caller_paused.is_set():
+                self._caller_paused = trio.Event()
+            await self._caller_paused.wait()
+
+    def note_caller(self, hearer: object, *, is_speaking: bool) -> None:
+        if is_speaking:
+            self._hearers.add(hearer)
+        elif hearer in self._hearers:
+            self._hearers.remove(hearer)
+            self._caller_paused.set()
+
+    def note_turn(self) -> None:
+        self.turns += 1
+        self._heard.clear()
 
     def hold(self, holder: object) -> None:
         """Until `release`, no more is played and no tool starts."""
@@ -169,9 +197,7 @@ class Floor:
     def _note_heard(self, frame: Frame) -> None:
         if isinstance(frame, ReplyEndFrame):
             self.replies_ended += 1
-            self.changed_at, self._is_reply_over = trio.current_time(), True
+            self.changed_at = trio.current_time()
+            self._heard.append(" ")
         elif isinstance(frame, TextFrame):
-            if self._is_reply_over:
-                self._heard.clear()
             self._heard.append(frame.text)
-            self._is_reply_over = False

@@ -61,6 +61,11 @@ class ReplyOutput(FrameProcessor):
     def rest_of_sentence(self) -> str:
         raise NotImplementedError
 
+    @property
+    def seconds_unheard(self) -> float:
+        """Of the audio that has got here."""
+        raise NotImplementedError
+
     def hold(self, is_held: bool) -> None:
         """Stop playing at once, or go on from the start of the word that was being said."""
         raise NotImplementedError

@@ -89,7 +89,7 @@ class UserResponseAggregator(ChannelProcessor):
         now = trio.current_time()
         if not self._turn.note_signal(frame, now):
             self._turn.got_words(now)
-        if (due := self._turn.due) == math.inf:
+        if self._turn.speaking or (due := self._turn.due) == math.inf:
             self._timer.cancel()
         elif self.pipeline:
             self._timer.set(due - now)

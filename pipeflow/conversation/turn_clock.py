@@ -1,12 +1,18 @@
 """When a caller has finished. No I/O and no clock: events in, a due time out.
 
-A turn opens when the caller starts to speak, or when their words arrive without warning. It is
-never due while they speak. Once they pause, it is due after:
+A turn opens when the caller starts to speak, or when their words arrive without warning. Once
+they pause, it is due after:
 
     an utterance is being transcribed    TRANSCRIPTION_LIMIT, in case the service is lost
     its transcript is on its way         DELIVERY_LIMIT, in case a stage has dropped it
     speech has had no final text yet     transcript_timeout
     otherwise                            silence
+
+While the sound goes on, it is due after `longest`, or sooner once the sound proves to be noise:
+
+    an STT that guesses as it listens    has had nothing for NOISE
+    a segmented STT                      finds no words in a piece, and has found none for NOISE
+    any other                            has added nothing to its words for LONGEST_SENTENCE
 """
 
 import math
@@ -35,12 +41,14 @@ TRANSCRIPTION_LIMIT = 60.0
 DELIVERY_LIMIT = 5.0
 # Words that come unannounced this soon after a spoken turn are the rest of that turn.
 LATE_WORDS = 3.0
+NOISE, LONGEST_SENTENCE = 5.0, 12.0
 
 
 @define
 class TurnClock:
     silence: float
     transcript_timeout: float
+    longest: float = math.inf
 
     is_open: bool = False
     speaking: bool = False
@@ -51,11 +59,20 @@ class TurnClock:
     _transcripts_due: int = 0  # below zero when they came ahead of their signal
     paused_at: float = 0.0
     _spoken_turn_closed_at: float = -math.inf
+    # When this turn's sound began, when it last had words, and how long it may go without.
+    _began_at: float = math.inf
+    _words_at: float = math.inf
+    _patience: float = math.inf
+    _stt_guesses: bool = False
+    _stt_is_segmented: bool = False
 
     @property
     def due(self) -> float:
-        if self.speaking or not self.is_open:
+        if not self.is_open:
             return math.inf
+        if self.speaking:
+            patience = min(self._patience, NOISE if self._stt_guesses else math.inf)
+            return min(self._began_at + self.longest, self._words_at + patience)
         if self._transcribing:
             return self.paused_at + TRANSCRIPTION_LIMIT
         if self._transcripts_due > 0:
@@ -79,29 +96,41 @@ class TurnClock:
     def note_signal(self, frame: Frame, now: float) -> bool:
         """Follow a signal from voice detection or STT. Returns whether `frame` was one."""
         if isinstance(frame, UserStartedSpeakingFrame):
-            self.is_open = self.speaking = self._spoken = self._awaits_words = True
+            self.is_open = self._awaits_words = True
+            self.note_sound(now)
         elif isinstance(frame, UserStoppedSpeakingFrame):
             self.speaking, self.paused_at = False, now
         elif isinstance(frame, STTStartedFrame):
             self._transcribing += 1
+            self._stt_is_segmented, self._patience = True, math.inf
         elif isinstance(frame, STTStoppedFrame):
             self._finished_transcribing(now, had_words=frame.had_words)
         elif isinstance(frame, InterimTranscriptionFrame):
             self._awaits_words = True
+            self._stt_guesses |= self.speaking
+            self._words_at = now if self.is_open else math.inf
         else:
             return False
         return True
+
+    def note_sound(self, now: float) -> None:
+        self.speaking = self._spoken = True
+        self._began_at, self._words_at = min(self._began_at, now), min(self._words_at, now)
 
     def _finished_transcribing(self, now: float, *, had_words: bool) -> None:
         self._transcribing = max(self._transcribing - 1, 0)
         self._transcripts_due += had_words
         self._awaits_words = self._transcripts_due > 0
+        if self.speaking and not had_words and now >= self._words_at + NOISE:
+            self._patience = NOISE
         if self._awaits_words:  # this signal overtook them
             self.paused_at = now
 
     def got_words(self, now: float) -> None:
         self._transcripts_due = max(self._transcripts_due - 1, -self._transcribing)
         self._awaits_words = self._transcripts_due > 0
+        self._words_at = now
+        self._patience = math.inf if self._stt_is_segmented else LONGEST_SENTENCE
         if not self.is_open:
             self.is_open, self.paused_at = True, now
             self._spoken = self.continues_last = now <= self._spoken_turn_closed_at + LATE_WORDS
@@ -115,3 +144,4 @@ class TurnClock:
         self._spoken_turn_closed_at = now if self._spoken and had_words else -math.inf
         self.is_open = self.continues_last = self._spoken = self._awaits_words = False
         self._transcribing = self._transcripts_due = 0
+        self._began_at = self._words_at = self._patience = math.inf

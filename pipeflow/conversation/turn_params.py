@@ -41,6 +41,8 @@ class LLMUserAggregatorParams(AggregatorParams):
     transcript_timeout: float = field(default=1.0, validator=ge(0))
     # In place of `end_of_turn_silence`, when the detector says that more is to come.
     unfinished_silence: float = field(default=1.8, validator=ge(0))
+    # A turn that is this long is answered, though the caller has not paused.
+    longest_turn: float = field(default=60.0, validator=gt(0), kw_only=True)
     turn_detector: TurnDetector = field(factory=TurnDetector, validator=instance_of(TurnDetector))
     # Requests that may be made for a turn before it is over. Zero turns answering early off.
     early_answers: int = field(default=3, validator=ge(0))

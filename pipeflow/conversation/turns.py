@@ -3,7 +3,7 @@
 `TurnTaking` makes each frame an event of `turn_rules`, whose table says what to do. It asks:
 
     Floor        what the bot is doing, which decides what a sound is
-    intent_of    whether words said over the bot are a turn, feedback or its own echo
+    is_feedback  whether words said over the bot are a turn, or only "mm-hm"
     Repeats      whether a transcript is one that came before
     WordOrder    where typed text goes among spoken words
     TurnClock    when the caller has finished
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.repeats import Repeats
-from pipeflow.conversation.turn_clock import LATE_WORDS, TurnClock
+from pipeflow.conversation.turn_clock import TurnClock
 from pipeflow.conversation.turn_params import LLMUserAggregatorParams
 from pipeflow.conversation.turn_rules import IN_TURN, RULE_FOR, WITH_WORDS, A, Act, E, Event, S
 from pipeflow.conversation.word_order import WordOrder
@@ -32,17 +32,15 @@ from pipeflow.frames import (
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
 )
-from pipeflow.text.intent import Intent, intent_of, is_noise, plain_words
+from pipeflow.text.intent import is_feedback, is_noise
 from pipeflow.text.words import join_phrases
 
 # A reply is held for no longer, so that endless noise can't stall a call.
 LONGEST_HOLD = 15.0
-# After this many sounds that came to nothing, as with an echo, a reply is no longer held for one.
+# After this many sounds that came to nothing, a reply is no longer held for one.
 MOST_FALSE_ALARMS = 3
 # A sound that goes on this long after muting has ended is more than an echo's tail.
 OUTLASTS_MUTE = 0.7
-# Several words that come unannounced this soon after a reply were said during it.
-ECHO_TAIL = 1.0
 # A draft with less of a head start than this isn't worth a request.
 LEAST_HEAD_START = 0.03
 # A timer that was set for a time may, in floating point, fire just short of it.
@@ -66,7 +64,9 @@ class TurnTaking:
         may_draft: Callable[[], bool] = lambda: False,
     ) -> None:
         self.state = S.IDLE
-        self.clock = TurnClock(params.end_of_turn_silence, params.transcript_timeout)
+        self.clock = TurnClock(
+            params.end_of_turn_silence, params.transcript_timeout, params.longest_turn
+        )
         self.last_sound_at = -math.inf
         self._params, self._floor, self._judge, self._may_draft = params, floor, judge, may_draft
         self._steps: list[Step] = []
@@ -79,6 +79,7 @@ class TurnTaking:
         self._is_judged = self._is_unfinished = False
         # The latest sound, whose words may come after it has been closed.
         self._was_over_speech = self._was_muted = False
+        self._outlasted_its_turn = False
         # The bot's reply.
         self._was_protected = False
         self._hold_ends = math.inf
@@ -102,7 +103,7 @@ class TurnTaking:
         due = self.clock.due
         if due == math.inf or self.state is S.QUEUED:
             return math.inf
-        return max(due, self._keys_due, self._order.due)
+        return max(due, self._keys_due, -math.inf if self.clock.speaking else self._order.due)
 
     def take(self, frame: Frame, now: float) -> list[Step]:
         """Follow the caller's words, a key, or one of `SIGNALS`."""
@@ -114,6 +115,8 @@ class TurnTaking:
             self._take_typed(frame)
         elif isinstance(frame, TextFrame):
             self._take_spoken(frame, now)
+            if self._outlasted_its_turn and self.is_open:
+                self.clock.note_sound(now)
         else:
             self._take_signal(frame, now)
         self._consider_pause(now)
@@ -167,6 +170,7 @@ class TurnTaking:
 
     def _take_signal(self, frame: Frame, now: float) -> None:
         if isinstance(frame, UserStartedSpeakingFrame):
+            self._outlasted_its_turn = False
             self._was_over_speech = self._floor.is_audible or (
                 self._was_over_speech and self.state is not S.IDLE
             )
@@ -174,7 +178,7 @@ class TurnTaking:
             self._forget_verdict()
             self._take_sound(now)
         elif isinstance(frame, UserStoppedSpeakingFrame):
-            self.last_sound_at = now
+            self.last_sound_at, self._outlasted_its_turn = now, False
             if self.state is S.MUTED and self._outlasts_mute(now):
                 self._fire(self._words_event)
             is_unannounced = self.state is S.IDLE and self._floor.is_muted(self._params.mute)
@@ -183,7 +187,7 @@ class TurnTaking:
             is_telling = self.state is S.UNSURE and len(frame.text.split()) > 1
             if self.state is S.DRAFTED:
                 self._fire(self._words_event)
-            elif is_telling and self._intent(frame.text) is Intent.TURN:
+            elif is_telling and not self._is_feedback(frame.text):
                 self._false_alarms = (0, 0)  # it is worth holding for, but may yet come to nothing
                 self._take_sound(now)
         self.clock.note_signal(frame, now)
@@ -213,21 +217,20 @@ class TurnTaking:
         if isinstance(frame, TranscriptionFrame) and self._is_repeat(text, now):
             return
         if is_idle:
-            if self._is_ignored(text, now):
+            if self._is_muted(now):
                 return self._keep(self._order.take_spoken([], now))
             if not self._is_of_last_sound(now):
                 self._was_over_speech = self._floor.is_audible
-        intent = self._intent(text)
-        if intent is Intent.TURN and isinstance(frame, TranscriptionFrame) and is_noise(text):
-            intent = Intent.ECHO  # dropped likewise, so that it is a sound with no words
-        if not is_idle or intent is Intent.TURN:
+        has_no_words = isinstance(frame, TranscriptionFrame) and is_noise(text)
+        is_turn = not (has_no_words or self._is_feedback(text))
+        if is_turn or not is_idle:
             self.clock.got_words(now)
-        if intent is Intent.ECHO:
+        if has_no_words:
             return self._keep(self._order.take_spoken([], now))
         self._keep_keys()
         self._undecided += self._order.take_spoken([frame], now)
         if self.state is not S.MUTED:
-            self._fire(self._words_event if intent is Intent.TURN else E.FEEDBACK)
+            self._fire(self._words_event if is_turn else E.FEEDBACK)
 
     def _is_repeat(self, text: str, now: float) -> bool:
         until = now if self.clock.speaking else self.last_sound_at
@@ -237,26 +240,21 @@ class TurnTaking:
     def _is_of_last_sound(self, now: float) -> bool:
         return now <= self.last_sound_at + self._params.transcript_timeout
 
-    def _is_ignored(self, text: str, now: float) -> bool:
+    def _is_muted(self, now: float) -> bool:
         """Words that come unannounced are judged by when they were said, if that can be told."""
-        floor = self._floor
-        if self._was_muted if self._is_of_last_sound(now) else floor.is_muted(self._params.mute):
-            return True
-        was_over_speech = self._was_over_speech and now <= self.last_sound_at + LATE_WORDS
-        if not (was_over_speech or now <= floor.changed_at + ECHO_TAIL):
-            return False
-        is_echo = intent_of(text, floor.heard, floor.coming) is Intent.ECHO
-        return is_echo and len(plain_words(text)) > 2
+        if self._is_of_last_sound(now):
+            return self._was_muted
+        return self._floor.is_muted(self._params.mute)
 
-    def _intent(self, text: str) -> Intent:
+    def _is_feedback(self, text: str) -> bool:
         floor = self._floor
-        if self._kept or not self._was_over_speech:
-            return Intent.TURN
-        said = join_phrases([*(each.text for each in self._undecided), text])
-        intent = intent_of(said, floor.heard, floor.coming, self._params.min_words_to_interrupt)
-        # Once the bot has stopped, for whatever reason, the caller is owed an answer.
-        has_stopped = self.is_open or not (floor.is_replying or self.state is S.MUTED)
-        return Intent.TURN if intent is Intent.FEEDBACK and has_stopped else intent
+        if self.is_open or not self._was_over_speech:
+            return False
+        # With no more of the reply to come, the caller would be left waiting for an answer.
+        if self.state is not S.MUTED and (not floor.is_replying or floor.is_on_last_words):
+            return False
+        words = join_phrases([*(each.text for each in self._undecided), text])
+        return is_feedback(words, floor.said, self._params.min_words_to_interrupt)
 
     @property
     def _words_event(self) -> Event:
@@ -326,6 +324,9 @@ class TurnTaking:
             self._fire(E.PAUSE)
 
     def _fall_silent(self, now: float) -> None:
+        if self.clock.speaking:  # from here on, only words in this sound count
+            self._take_signal(UserStoppedSpeakingFrame(), now)
+            self._outlasted_its_turn = True
         self._keep(self._order.give_up())
         self._keep_keys()
         if self.state is S.UNSURE:

@@ -90,6 +90,8 @@ class LLMUserAggregator(LLMContextAggregator):
         self._pictures = Pictures(self._context, params.recent_pictures)
         self._judge = Judge(self, params.turn_detector, self._on_verdict)
         self._timer = Timer(self, self._advance, awaits_input=True)
+        # While the caller speaks, which the end of a call doesn't wait for.
+        self._speech_timer = Timer(self, self._advance, daemon=True)
         self._idle = IdleWatch(params.idle_timeout or 0, partial(self.emit_event, "on_user_idle"))
         self._drafts, self._message = Drafts(self, self._context), TurnMessage(self._context)
         self._steps: deque[Step] = deque()
@@ -188,10 +190,7 @@ class LLMUserAggregator(LLMContextAggregator):
     async def _act(self, steps: list[Step], cause: Frame | None = None) -> None:
         for listener in self.step_listeners:
             listener(steps, cause)
-        if math.isinf(due := self._turns.due):  # typing needs no timer
-            self._timer.cancel()
-        else:
-            self._timer.set(max(due - self._now(), 0))
+        self._set_timer()
         for step in steps:
             match step.act:
                 case Act.HOLD:
@@ -212,6 +211,16 @@ class LLMUserAggregator(LLMContextAggregator):
                     await self._do_queued(self._steps.popleft())
             finally:
                 self._is_acting = False
+
+    def _set_timer(self) -> None:
+        due, is_speaking = self._turns.due, self._turns.clock.speaking
+        self._floor.note_caller(self, is_speaking=is_speaking)
+        for timer in self._timer, self._speech_timer:
+            # Typing, which is due at once, needs no timer.
+            if math.isinf(due) or is_speaking is not (timer is self._speech_timer):
+                timer.cancel()
+            else:
+                timer.set(max(due - self._now(), 0))
 
     async def _do_queued(self, step: Step) -> None:
         match step.act:
@@ -262,7 +271,7 @@ class LLMUserAggregator(LLMContextAggregator):
         had_words, self._had_words = self._had_words, False
         self._has_whole_phrases = self._message.continues_last = False
         if had_words:
-            self._floor.had_turn = True
+            self._floor.note_turn()
             self._idle.note_turn()
         texts = await self._announce()
         if self._drafts.current:
@@ -298,6 +307,7 @@ class LLMUserAggregator(LLMContextAggregator):
         if self._assistant:  # it goes first, and on cancellation stages stop in no fixed order
             await self._assistant.hear(ending, FrameDirection.DOWNSTREAM)
         self._timer.cancel()
+        self._speech_timer.cancel()
         for step in (*self._steps, *self._turns.finish(self._now())):
             if step.act is Act.KEEP:
                 for frame in step.words:

@@ -64,7 +64,7 @@ class WordOrder:
         return []
 
     def take_spoken(self, words: list[TextFrame], now: float) -> list[TextFrame]:
-        """`words` is empty for a transcript that is dropped, such as an echo."""
+        """`words` is empty for a transcript that is dropped, such as "[cough]"."""
         self._spoken.append((words, now))
         return self._place()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import trio
 
+from pipeflow.audio.filters import Filters, filters_for_one_call
 from pipeflow.audio.vad import VAD
 from pipeflow.runtime.errors import logger, not_a
 from pipeflow.server.access import Access
@@ -13,6 +14,7 @@ from pipeflow.server.calls import Agent, Answer, Calls
 from pipeflow.server.http import RefusalError, Request, Response
 from pipeflow.server.limits import Limits
 from pipeflow.server.routes import browser, operations, phone, webrtc
+from pipeflow.transports.base import Transport
 from pipeflow.transports.input import default_vad
 from pipeflow.transports.twilio import TwilioAccount
 
@@ -33,6 +35,7 @@ class CallApp:
         unauthenticated: bool = False,
         limits: Limits | None = None,
         vad: Callable[[], VAD | None] = default_vad,
+        filters: Filters = (),
         apology: str = "Sorry, something went wrong on our side. Please call again later.",
         fallback_number: str | None = None,
         twilio: TwilioAccount | None = None,
@@ -43,7 +46,10 @@ class CallApp:
         self.access = Access(secret, origins, public_url, is_open=unauthenticated)
         self.public_url = public_url.rstrip("/") if public_url else None
         self.limits, self.vad, self.apology = limits or Limits(), vad, apology
+        self._filters = list(filters) if isinstance(filters, Iterable) else filters
+        filters_for_one_call(self._filters)  # so that a mistake shows now, and not in each call
         self.calls = Calls(agent, self.limits)
+        self.calls.on_start.append(self._add_filters)
         self.routes: dict[tuple[str, str], Callable[[Request], Awaitable[Response]]] = {}
         # For each WebSocket path, what checks the request and says how to answer the call.
         self.sockets: dict[str, Callable[[Request], Answer]] = {}
@@ -54,6 +60,9 @@ class CallApp:
         webrtc.add_routes(self, ice_servers)
         phone.add_routes(self, twilio, fallback_number)
         operations.add_routes(self)
+
+    def _add_filters(self, transport: Transport) -> None:
+        transport.input().audio_path.filters += filters_for_one_call(self._filters)
 
     def token(self, identity: str | None = None, **options: Any) -> str:
         """`make_token`, with this app's secret."""

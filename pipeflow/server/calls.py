@@ -83,6 +83,7 @@ class Calls:
             call_id.reset(previous)
 
     async def _converse(self, transport: RemoteTransport) -> None:
+        transport.idle_seconds = self._limits.idle_seconds
         for listener in self.on_start:
             listener(transport)
         async with trio.open_nursery() as nursery:

@@ -3,6 +3,8 @@
 from attrs import field, frozen
 from attrs.validators import ge, gt
 
+from pipeflow.transports.base import IDLE_SECONDS
+
 
 @frozen(kw_only=True)
 class Limits:
@@ -13,5 +15,7 @@ class Limits:
     # From connecting until the caller has said who they are.
     handshake_seconds: float = field(default=10.0, validator=gt(0))
     call_seconds: float = field(default=4 * 3600.0, validator=gt(0))
+    # How long a call may go on with neither side speaking.
+    idle_seconds: float = field(default=IDLE_SECONDS, validator=gt(0))
     # How long calls may go on once the server has been told to stop.
     drain_seconds: float = field(default=600.0, validator=ge(0))

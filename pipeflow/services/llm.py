@@ -8,9 +8,11 @@ follow-up is made, since the request for the caller's turn will carry any result
 was no turn after all, an `LLMResumeFrame` gives the floor back, and what is still owed is answered.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, get_args
+
+import trio
 
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import ContextChange, LLMContext
@@ -40,8 +42,8 @@ from pipeflow.services.requests import Request, Results, ServiceError, TokenUsag
 
 __all__ = ["LLMService", "TokenUsage", "ToolCall"]
 
-# Seconds that a caller who is speaking has to finish, once a tool has asked to end the call.
-LAST_TURN = 10.0
+# Seconds after a tool has asked to end the call at which it drains, whatever is still under way.
+LONGEST_GOODBYE = 90.0
 
 
 class LLMService(Service):
@@ -62,13 +64,7 @@ class LLMService(Service):
         self.max_tool_rounds = max_tool_rounds
         self.tool_time_after_hang_up = tool_time_after_hang_up
         self._runner = ToolRunner(self, self._finish_round, lambda: self._has_floor)
-        self._follow_up = Timer(self, partial(self._when_free, self._reply), interruptible=True)
-        # A tool has asked to end the call: as soon as the bot has the floor, or else at the latest.
-        self._end_soon = Timer(
-            self, partial(self._when_free, self._end_if_asked), interruptible=True
-        )
-        self._end_at_latest = Timer(self, self._end_if_asked, daemon=True)
-        self._end_reason: str | None = None
+        self._follow_up = Timer(self, self._follow_up_when_free, interruptible=True)
         self._rounds = 0  # of tools, in this turn
         # Each is given the messages of every request that counts, which a discarded draft doesn't.
         self.request_listeners: list[Callable[[list[Message]], object]] = []
@@ -140,7 +136,8 @@ class LLMService(Service):
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, LLMContextFrame):
             if frame.is_repeat and self._was_left_unanswered():
-                return await self._take_floor()
+                self._has_floor = True
+                return None
             self._context, self._rounds = frame.context, 0
             return await self._reply()
         if own := self._own_context:
@@ -158,7 +155,8 @@ class LLMService(Service):
                 return await self.push_frame(LLMRunFrame(), FrameDirection.UPSTREAM)
             if self._owes_answer():
                 await self._reply()
-            return await self._take_floor()
+            self._has_floor = True
+            return None
         if isinstance(frame, InterruptionFrame):
             self._has_floor = False
             self._follow_up.cancel()
@@ -167,18 +165,18 @@ class LLMService(Service):
                 self._runner.finish_within(self.tool_time_after_hang_up)
         await self.push_frame(frame, direction)
 
-    async def _when_free(self, action: Callable[[], Awaitable[None]]) -> None:
+    async def _follow_up_when_free(self) -> None:
         """A held reply may mean that the caller is taking a turn, which would cancel this."""
         await Floor.of(self).wait_until_released()
-        await action()
+        await self._reply()
 
-    async def _take_floor(self) -> None:
-        self._has_floor = True
-        await self._end_if_asked()
-
-    async def _end_if_asked(self) -> None:
-        if self._end_reason is not None:
-            await self.push_frame(EndFrame(self._end_reason))  # the drain lets a goodbye be heard
+    async def _end_after_goodbye(self, reason: str, turns: int) -> None:
+        """A caller who has taken another turn meanwhile gets an answer, and the call goes on."""
+        floor = Floor.of(self)
+        with trio.move_on_after(LONGEST_GOODBYE):
+            await floor.wait_until_both_are_done()
+        if floor.turns == turns:
+            await self.push_frame(EndFrame(reason))
 
     def _was_left_unanswered(self) -> bool:
         latest = self._context.messages[-1:] if self._context else []
@@ -200,8 +198,6 @@ class LLMService(Service):
         assistant = LLMAssistantAggregator.serving(context, self)
         was_speaking, self._has_floor, self._last_response = self._has_floor, True, None
         await self._runner.wait_for_cancelled()
-        if self._end_reason is not None:
-            await self._when_free(self._end_if_asked)
         if assistant and self.pipeline:
             assistant.request_reached_llm = True
             if was_speaking:  # the model must know what has been heard, or it would say it again
@@ -268,7 +264,4 @@ class LLMService(Service):
         elif round_.context.messages and self._last_response in (round_.response, None):
             self._left_unanswered = round_.context.messages[-1]
         if round_.end_reason is not None:
-            self._end_reason = round_.end_reason
-            self._end_at_latest.set(LAST_TURN)
-            if self._has_floor:
-                self._end_soon.set(0)
+            self.start_task(self._end_after_goodbye, round_.end_reason, round_.turns, daemon=True)

@@ -3,6 +3,7 @@
 from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.testing.caller import Caller
 from pipeflow.testing.calls import Call, ToolUse, chat, simulate_call
+from pipeflow.testing.echo import Echo
 from pipeflow.testing.frames import FrameLog, FrameRun, Pause, run_frames
 from pipeflow.testing.matching import At, assert_frames
 from pipeflow.testing.phone import Phone
@@ -14,6 +15,7 @@ __all__ = [
     "At",
     "Call",
     "Caller",
+    "Echo",
     "FrameLog",
     "FrameRun",
     "Pause",

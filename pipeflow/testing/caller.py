@@ -20,6 +20,7 @@ from pipeflow.text.words import join_phrases
 # As with real voice detection, the signals come a little after the sound begins and ends.
 NOTICED_AFTER = 0.1
 STOPPED_AFTER = 0.2
+LONGEST_PIECE = 5.0
 LONGEST_REPLY = 3600.0
 SECONDS_PER_KEY = 0.3
 
@@ -46,7 +47,7 @@ class Caller:
             return await self.type(text)
         sounding = speech.SECONDS_PER_WORD * speech.SOUNDING
         gap = speech.silence(speech.SECONDS_PER_WORD - sounding)
-        sounds = [speech.sound_of(word, sounding) for word in speech.words_of(text)]
+        sounds = [speech.sound_of(word, sounding, "caller") for word in speech.words_of(text)]
         await self._make_sound(f"say {text!r}", gap.join(sounds))
 
     async def cough(self, seconds: float = 0.2) -> None:
@@ -99,10 +100,23 @@ class Caller:
 
     async def _make_sound(self, action: str, sound: bytes) -> None:
         self._check_connected(action)
+        if line := self._input.line:  # the input's own voice detection gives the signals
+            line.speak(sound)
+            try:
+                await trio.sleep(len(sound) / 2 / speech.SAMPLE_RATE + STOPPED_AFTER)
+            finally:
+                line.stop_speaking()
+            self._replies_known = len(self._output.replies)
+            return await trio.sleep(NOTICED_AFTER)
         onset = len(speech.silence(NOTICED_AFTER))
         await self._send(sound[:onset])
         await self._input.push_frame(UserStartedSpeakingFrame())
-        await self._send(sound[onset:] + speech.silence(STOPPED_AFTER))
+        rest, size = (
+            sound[onset:] + speech.silence(STOPPED_AFTER),
+            len(speech.silence(LONGEST_PIECE)),
+        )
+        for start in range(0, len(rest), size):
+            await self._send(rest[start : start + size])
         self._replies_known = len(self._output.replies)
         await self._input.push_frame(UserStoppedSpeakingFrame())
 

@@ -12,6 +12,7 @@ from pipeflow.conversation.aggregator import LLMContextAggregator
 from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.frames import ErrorFrame
 from pipeflow.frames.messages import Message
+from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.wiring import stand_in_for
@@ -20,6 +21,7 @@ from pipeflow.services.stt import BaseSTTService
 from pipeflow.services.tts import TTSService
 from pipeflow.testing.caller import Caller, Script
 from pipeflow.testing.clock import on_virtual_clock
+from pipeflow.testing.echo import Echo, EchoingLine
 from pipeflow.testing.frames import seconds_since
 from pipeflow.testing.phone import Phone
 from pipeflow.testing.services import snapshot
@@ -61,15 +63,16 @@ async def simulate_call(
     llm: LLMService | None = None,
     tts: TTSService | None = None,
     phone: Phone | None = None,
+    echo: Echo | None = None,
 ) -> Call:
     """Run a call on the virtual clock. The caller follows `script`, and then hangs up.
 
     `script` is an async function of a `Caller`, or lines to say, each followed by listening.
     Each service given stands in for the agent's own of that kind; `llm` gets its tools too.
-    With `phone`, the agent takes it for a phone call.
+    With `phone`, the agent takes it for a phone call. With `echo`, it hears itself.
     """
     stand_ins = {BaseSTTService: stt, LLMService: llm, TTSService: tts}
-    return await on_virtual_clock(partial(_run, agent, script, stand_ins, phone, types=False))
+    return await on_virtual_clock(partial(_run, agent, script, stand_ins, phone, echo, types=False))
 
 
 async def chat(
@@ -84,7 +87,7 @@ async def chat(
     That is the way to talk to a real LLM.
     """
     stand_ins = {BaseSTTService: FrameProcessor(), LLMService: llm, TTSService: FrameProcessor()}
-    return await _run(agent, script, stand_ins, phone, types=True)
+    return await _run(agent, script, stand_ins, phone, None, types=True)
 
 
 async def _run(
@@ -92,13 +95,16 @@ async def _run(
     script: Script | Iterable[str],
     stand_ins: dict[Any, Any],
     phone: Phone | None,
+    echo: Echo | None,
     *,
     types: bool,
 ) -> Call:
     if isinstance(script, str):
         raise TypeError("a script is a list of lines or an async function, not one string")
-    call = Call()
-    input, output = SimulatedInput(partial(_record, call)), SimulatedOutput()
+    if not isinstance(echo, Echo | None):
+        raise TypeError(not_a("an Echo", echo))
+    call, line = Call(), EchoingLine(echo) if echo else None
+    input, output = SimulatedInput(partial(_record, call), line), SimulatedOutput(line)
     caller, began = Caller(input, output, types=types), trio.current_time()
     transport = Transport(input, output)
     if phone:

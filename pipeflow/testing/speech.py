@@ -1,10 +1,15 @@
 """Pretend speech: audio that carries its own words, so a test can tell what a listener got.
 
 Each word is a stretch of noise that ends with the word's text, and then a little silence. A word
-is recognised only if its end was heard. Resampling destroys the text, so the kit uses one rate.
+is recognised only if its end was heard. The text is in the signs of the samples, so it outlasts a
+change of volume, and anything quieter that is mixed in. Resampling destroys it, so the kit uses
+one rate.
 """
 
-import re
+import hashlib
+from functools import lru_cache
+
+import numpy as np
 
 from pipeflow.text.words import join_phrases, split_words
 
@@ -12,9 +17,11 @@ SAMPLE_RATE = 8000
 SECONDS_PER_WORD = 0.5
 SOUNDING = 0.8  # the share of a word's time that is sound
 
-# Neither marker can occur in UTF-8, and the first is too long for real audio to have by chance.
-_OPENING = b"\xfe\xfd\xfc\xfb\xfa"
-_MARKED_WORD = re.compile(_OPENING + b"([^\xfe\xff]*)\xff")
+_LEVELS = np.array([4000, -4000], "<i2")
+_SIGNS = b"0" * 128 + b"1" * 128
+# After the text and its length. It is too long for real audio to have by chance.
+_ENDING = bytes.fromhex("b38f1a64d2e5")
+_ENDING_BITS = f"{int.from_bytes(_ENDING):048b}".encode()
 
 
 def silence(seconds: float) -> bytes:
@@ -26,15 +33,26 @@ def words_of(text: str) -> list[str]:
     return split_words("\n" + text.strip()) if text.strip() else []
 
 
-def sound_of(word: str, seconds: float) -> bytes:
-    marked = _OPENING + word.encode() + b"\xff"
-    marked = b"\x10" * (len(marked) % 2) + marked
-    return marked.rjust(len(silence(seconds)), b"\x10")
+@lru_cache(maxsize=256)
+def sound_of(word: str, seconds: float, voice: str = "bot") -> bytes:
+    """The same word sounds different in another `voice`, as it must to be no echo."""
+    text, size = word.encode(), round(seconds * SAMPLE_RATE)
+    marked = text + len(text).to_bytes(2) + _ENDING
+    noise = hashlib.shake_128(voice.encode() + text).digest(size // 8 + 1)
+    bits = np.unpackbits(np.frombuffer(noise + marked, np.uint8))
+    return _LEVELS.take(bits[-max(size, 8 * len(marked)) :]).tobytes()
 
 
 def words_and_ends(audio: bytes) -> list[tuple[str, int]]:
     """Each word, and the byte at which its sound ends."""
-    return [(each[1].decode(errors="replace"), each.end()) for each in _MARKED_WORD.finditer(audio)]
+    bits, words, at = audio[1::2].translate(_SIGNS), [], 16
+    while (at := bits.find(_ENDING_BITS, at)) >= 0:
+        size, text_ends = int(bits[at - 16 : at], 2), at - 16
+        at += len(_ENDING_BITS)
+        if 0 < 8 * size <= text_ends:
+            text = int(bits[text_ends - 8 * size : text_ends], 2).to_bytes(size)
+            words.append((text.decode(errors="replace"), 2 * at))
+    return words
 
 
 def words_in(audio: bytes | bytearray) -> str:

@@ -14,6 +14,7 @@ from pipeflow.frames import (
 )
 from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.testing import speech
+from pipeflow.testing.echo import EchoingLine, LoudnessVAD
 from pipeflow.transports.base import BaseInputTransport, BaseOutputTransport
 
 # Few, large writes keep a long call quick; an interruption takes back what was not played.
@@ -21,8 +22,11 @@ WRITE_AHEAD = 30.0
 
 
 class SimulatedInput(BaseInputTransport):
-    def __init__(self, on_setup: Callable[[Pipeline], None]) -> None:
-        super().__init__(vad=None)
+    def __init__(
+        self, on_setup: Callable[[Pipeline], None], line: EchoingLine | None = None
+    ) -> None:
+        super().__init__(LoudnessVAD() if line else None)
+        self.line = line
         self.connected = trio.Event()
         self._on_setup = on_setup
 
@@ -32,13 +36,16 @@ class SimulatedInput(BaseInputTransport):
 
     async def capture(self) -> None:
         self.connected.set()
+        if self.line:
+            await self.line.run(self.push_audio)
 
 
 class SimulatedOutput(BaseOutputTransport):
     """Keeps what the caller heard, judged from the audio itself. With no speech, from the text."""
 
-    def __init__(self) -> None:
+    def __init__(self, line: EchoingLine | None = None) -> None:
         super().__init__(speech.SAMPLE_RATE, chunk=WRITE_AHEAD, lead=WRITE_AHEAD)
+        self._line = line
         self.replies: list[str] = []
         self.replying_since: float | None = None
         self.news = trio.Event()
@@ -47,11 +54,15 @@ class SimulatedOutput(BaseOutputTransport):
         self._text: list[str] = []
 
     async def write_audio(self, audio: bytes) -> None:
+        if self._line:
+            self._line.play(audio, self._next_audio_starts())
         self._audio += audio
         self._audio_ends = self._next_audio_starts() + len(audio) / 2 / self.sample_rate
         self._note_reply()
 
     async def clear_audio(self, unheard: float) -> None:
+        if self._line:
+            self._line.stop_playing()
         del self._audio[self._bytes_played() :]
         self._audio_ends = 0.0
         if not self.in_reply:  # or else it is only being held

@@ -1,18 +1,9 @@
 """What a caller's words mean for turn taking. The word lists are English."""
 
 import re
-from difflib import SequenceMatcher
-from enum import Enum, auto
 
 from pipeflow.text.vocabulary import word_set
 from pipeflow.text.words import split_words
-
-
-class Intent(Enum):
-    TURN = auto()  # the caller wants the floor
-    FEEDBACK = auto()  # they are only showing that they are listening
-    ECHO = auto()  # these are the bot's own words
-
 
 _OBJECTIONS = word_set("no nope not stop wait don't sorry hold hang")
 _ASSENTS = r"m+-?h+m+|mm+ hm+|uh[- ]?huh|yes|yeah|yep|yup|ok|okay|sure|all ?right|right|good|great"
@@ -20,12 +11,30 @@ _ASSENTS = r"m+-?h+m+|mm+ hm+|uh[- ]?huh|yes|yeah|yep|yup|ok|okay|sure|all ?righ
 _MURMURS = r"m+|h+m+|a+h+a?|o+h+|u+h+|u+m+|erm?|wow|cool|nice|i see|got it|go on|う ん|え え|嗯"
 _FEEDBACK = re.compile(rf"(?:(?:{_ASSENTS}|{_MURMURS}) ){{1,4}}")
 _ASSENT = re.compile(rf"\b(?:{_ASSENTS})\b")
-# A transcriber's note, such as "[cough]".
-_NOTE = re.compile(r"\[[^\[\]]{1,30}\]|\([^()]{1,30}\)|\*[^*]{1,30}\*")
-_NOISE = re.compile(r"(?i)cough|sneez|sniff|throat|laugh|sigh|breath|noise|music|silence|blank")
+# A transcriber's note, such as "[cough]", in the brackets of any script, or a song's words.
+_NOTE = re.compile(
+    "|".join(
+        rf"{re.escape(pair[0])}[^{re.escape(pair)}\d]{{1,80}}{re.escape(pair[1])}"
+        for pair in ("[]", "()", "{}", "<>", "（）", "［］", "【】", "〔〕", "**", "♪♪", "♫♫")
+    )
+)
+_NOISE = re.compile(
+    r"(?i)cough|sneez|sniff|throat|laugh|sigh|breath|noise|m[uú]si|silen|blank|inaudi|applau"
+)
+_MASK = re.compile(r"[*#•█]{2}")
 _WITHOUT_PUNCTUATION = re.compile(r"(?s)\w(?:.*\w)?")
 _QUESTION_MARKS = "?？؟"
-_SENTENCE_END = re.compile(r"(?<=[.!?؟])\s+|(?<=[。！？])")
+_REQUEST = re.compile(
+    r"""(?ix)
+    (?: ^ | [.!,;:] \s* | \b (?: please | just | simply | kindly | now | then | and | or | so
+                              | you (?: \s (?: (?: need \s )? to | can | may | must ) )? ) \s )
+    (?: say | confirm | answer | reply | respond | repeat | choose | select | pick | press | state
+      | (?: tell | give ) \s (?: me | us ) | let \s (?: me | us ) \s know ) \b
+    | \b (?: say | answer | reply | respond ) (?: ing | \s with )? \W+ (?: yes | ok | okay | no ) \b
+    | \b (?: need | for ) \s (?: an? | your ) \s (?: yes | ok | okay | approval | consent | go-ahead
+                                                  | confirmation (?! \s (?: code | number ) ) ) \b
+    """
+)
 
 _LEADS_ON = word_set(
     "and but or because if although unless whether than um umm uh uhh er erm the a an my your our "
@@ -44,9 +53,16 @@ def is_short_answer(text: str) -> bool:
     return word in _OBJECTIONS or bool(_ASSENT.fullmatch(word))
 
 
+def has_words(transcript: str) -> bool:
+    """Whether a transcriber wrote anything but notes and punctuation."""
+    return any(map(str.isalnum, _NOTE.sub("", transcript)))
+
+
 def is_noise(text: str) -> bool:
-    """Only known notes count: "[card number]" may be what a redactor left of a turn."""
-    return not _NOTE.sub("", text).strip(" .") and bool(_NOISE.search(text))
+    """`not has_words`, for text that a redactor may have made "[card number]" or "****"."""
+    if has_words(text) or _MASK.search(text):
+        return False
+    return bool(_NOISE.search(text)) or not any(map(str.isalnum, text))
 
 
 def sounds_unfinished(text: str) -> bool:
@@ -61,34 +77,16 @@ def sounds_unfinished(text: str) -> bool:
     return words[-1] in _LEADS_ON and not is_answer
 
 
-def intent_of(text: str, heard: str, coming: str, min_words: int = 1) -> Intent:
-    """For words said over a reply. `coming` is the rest of the sentence that was being spoken."""
+def is_feedback(text: str, said: str, min_words: int = 1) -> bool:
+    """Whether words over a reply only show that the caller is listening.
+
+    `said` is what the bot has said since their last turn, to the end of the sentence under way.
+    """
     words = plain_words(_NOTE.sub(" ", text))
-    sentences = _SENTENCE_END.split((heard + coming).strip())
-    follows_question = any(mark in "".join(sentences[-2:]) for mark in _QUESTION_MARKS)
-    objects = bool(_OBJECTIONS.intersection(words))
-    if (len(words) > 2 or not objects) and _is_echo(words, heard, sentences, follows_question):
-        return Intent.ECHO
+    if _OBJECTIONS.intersection(words):
+        return False
     phrase = " ".join(words) + " "
-    if objects or (follows_question and _ASSENT.search(phrase)):
-        return Intent.TURN
-    is_feedback = len(words) < max(min_words, 1) or (len(words) < 9 and _FEEDBACK.fullmatch(phrase))
-    return Intent.FEEDBACK if is_feedback else Intent.TURN
-
-
-def _is_echo(words: list[str], heard: str, sentences: list[str], follows_question: bool) -> bool:
-    spoken, so_far = plain_words(" ".join(sentences)), len(plain_words(heard))
-    latest = max(so_far - len(words) - 2, 0)
-    if follows_question:  # an answer often repeats part of its question, but seldom the start
-        is_start = len(words) > 2 and any(plain_words(each)[:3] == words[:3] for each in sentences)
-        return is_start and _share_in(words, spoken[latest:]) == 1
-    if len(words) < 3:  # so little is no proof, unless the bot has only just said it
-        return _share_in(words, spoken[latest : so_far + len(words)]) == 1
-    # One wrong word in a few may be the very correction that the caller is making.
-    return _share_in(words, spoken) >= (1 if len(words) < 8 else 0.85)
-
-
-def _share_in(words: list[str], spoken: list[str]) -> float:
-    """The share of `words` that are in `spoken`, in runs."""
-    runs = SequenceMatcher(None, words, spoken, autojunk=False).get_matching_blocks()
-    return sum(run.size for run in runs if run.size >= min(len(words), 3)) / max(len(words), 1)
+    is_stock_phrase = len(words) < 9 and bool(_FEEDBACK.fullmatch(phrase))
+    if any(mark in said for mark in _QUESTION_MARKS) or _REQUEST.search(said.strip()):
+        return not words or (is_stock_phrase and not _ASSENT.search(phrase))
+    return is_stock_phrase or len(words) < min_words

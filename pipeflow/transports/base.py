@@ -4,8 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
+import trio
 from attrs import define, field
 
+from pipeflow.audio.echo import Played
+from pipeflow.audio.filters import Filters, made_filters
+from pipeflow.frames import EndFrame
 from pipeflow.runtime.events import EventEmitter
 from pipeflow.transports.input import BaseInputTransport
 from pipeflow.transports.output import BaseOutputTransport
@@ -21,6 +25,8 @@ from pipeflow.transports.transfer import (
 __all__ = ["BaseInputTransport", "BaseOutputTransport", "CallInfo", "Transport"]
 
 AnsweredBy = Literal["person", "machine", "fax", "unknown"]
+
+IDLE_SECONDS = 300.0
 
 
 @define
@@ -41,20 +47,44 @@ class CallInfo:
 
 
 class Transport(EventEmitter):
-    """What an `async def agent(transport)` is given. Each event's `client` is its `call`."""
+    """What an `async def agent(transport)` is given. Each event's `client` is its `call`.
+
+    `filters` change the caller's audio, ahead of voice detection.
+    """
 
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_client_connected": ("client",),
         "on_client_disconnected": ("client",),
     }
     switchboard: Switchboard | None = None
+    # A phone or browser call ends once neither side has spoken for this long.
+    idle_seconds = IDLE_SECONDS
 
     def __init__(
-        self, input: BaseInputTransport, output: BaseOutputTransport, call: CallInfo | None = None
+        self,
+        input: BaseInputTransport,
+        output: BaseOutputTransport,
+        call: CallInfo | None = None,
+        *,
+        filters: Filters = (),
     ) -> None:
         self._input, self._output, self.call = input, output, call or CallInfo()
         self._end_reason: str | None = None
-        input.announce = lambda event: self.emit_event(event, self.call)
+        input.announce = self._announce
+        input.audio_path.filters += made_filters(filters)
+        input.audio_path.played = _played_by(output)
+
+    async def _announce(self, event: str) -> None:
+        if event == "on_client_connected" and self.call.kind != "local":
+            self._input.start_task(self._end_when_idle, daemon=True)
+        await self.emit_event(event, self.call)
+
+    async def _end_when_idle(self) -> None:
+        since = trio.current_time()
+        while trio.current_time() < since + self.idle_seconds:
+            await trio.sleep_until(since + self.idle_seconds)
+            since = max(since, self._input.caller_active_at, self._output.plays_until)
+        await self._input.push_frame(EndFrame("idle"))
 
     @property
     def end_reason(self) -> str | None:
@@ -114,3 +144,12 @@ class Transport(EventEmitter):
 
     def output(self) -> BaseOutputTransport:
         return self._output
+
+
+def _played_by(output: BaseOutputTransport) -> Played:
+    """What the caller hears of `output`, which is what may come back as echo."""
+    timeline = output.timeline
+    played = Played(output.sample_rate, output.num_channels, lambda: timeline.latency)
+    output.on_write.append(lambda audio: played.add(audio, timeline.due_until, trio.current_time()))
+    output.on_cut.append(lambda: played.cut(trio.current_time()))
+    return played

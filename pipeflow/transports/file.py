@@ -7,6 +7,7 @@ from pathlib import Path
 import trio
 
 from pipeflow.audio.files import AudioFileError, AudioFileReader, WavWriter, check_writable
+from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
 from pipeflow.frames import (
     EndFrame,
@@ -44,6 +45,7 @@ class FileTransport(Transport):
         *,
         sample_rate: int = 24_000,
         vad: VAD | None = None,
+        filters: Filters = (),
     ) -> None:
         AudioFileReader(recording).close()  # so that a bad file fails before any model loads
         if reply is not None:
@@ -51,18 +53,16 @@ class FileTransport(Transport):
             if Path(reply).exists() and Path(reply).samefile(recording):
                 raise AudioFileError(f"Cannot write {reply}: that is the recording being read")
         vad = vad or default_vad(stop_after=PAUSE_THAT_ENDS_SPEECH)
-        super().__init__(FileInput(recording, vad), FileOutput(reply, sample_rate))
+        super().__init__(FileInput(recording, vad), FileOutput(reply, sample_rate), filters=filters)
 
 
 class FileInput(BaseInputTransport):
-    vad: VAD
-
     def __init__(self, path: PathLike, vad: VAD) -> None:
         super().__init__(vad)
         self._path = path
 
     async def capture(self) -> None:
-        assert self.pipeline is not None
+        assert self.pipeline is not None and self.vad is not None
         with closing(AudioFileReader(self._path)) as file:
             rate, channels = file.sample_rate, file.num_channels
             size = 2 * channels * round(CHUNK_SECONDS * rate)
@@ -76,6 +76,7 @@ class FileInput(BaseInputTransport):
                         due = trio.current_time()
                     await trio.sleep_until(due)
                     await self.push_audio(chunk, rate, channels)
+        self.audio_path.flush()
         if self.vad.speaking:
             await self.push_frame(UserStoppedSpeakingFrame())
         await self.push_frame(EndFrame())

@@ -1,25 +1,41 @@
 """The base class of inputs: the caller's audio, and when they speak."""
 
+import math
 from collections.abc import Awaitable, Callable
 
 import trio
 
+from pipeflow.audio.path import LONGEST_CHUNK, AudioPath
+from pipeflow.audio.pcm import SAMPLE_WIDTH, check_format
 from pipeflow.audio.vad import VAD
 from pipeflow.frames import (
     EndFrame,
+    ErrorFrame,
     Frame,
     FrameDirection,
     HangUpFrame,
     InputAudioRawFrame,
+    InputDTMFFrame,
+    InputImageRawFrame,
+    InputTextRawFrame,
+    InputTransportMessageFrame,
     StartFrame,
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
 )
 from pipeflow.runtime.processor import FrameProcessor, FrameTypes
+from pipeflow.runtime.work import AsyncCallback
 from pipeflow.transports.secret import SecretKeys
 
-# Longer chunks are cut up, so that a speaking signal stays close to the audio it is about.
-LONGEST_CHUNK = 0.1
+DOWNSTREAM = FrameDirection.DOWNSTREAM
+
+# Audio that stops for this long, as when a microphone is unplugged, counts as silence.
+AUDIO_GAP = 2.0
+
+_SIGNS_OF_LIFE = (
+    *(UserStartedSpeakingFrame, UserStoppedSpeakingFrame, InputTextRawFrame),
+    *(InputDTMFFrame, InputImageRawFrame, InputTransportMessageFrame),
+)
 
 
 def default_vad(**settings: float) -> VAD:
@@ -35,35 +51,55 @@ class BaseInputTransport(FrameProcessor):
 
     def __init__(self, vad: VAD | None, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.vad = vad
+        self.audio_path = AudioPath(vad, self._deliver_audio, self._report_audio_error)
         self.announce: Callable[[str], Awaitable[None]] | None = None
-        self._capturing = trio.CancelScope()
-        self._is_connected = False
         self.secret: SecretKeys | None = None
+        self._capturing = trio.CancelScope()
+        self._is_connected = self._caller_speaks = False
+        self._caller_acted_at = -math.inf
+        self._audio_resumed = trio.Event()
+        self._wait_for_room: AsyncCallback | None = None
+
+    @property
+    def vad(self) -> VAD | None:
+        return self.audio_path.vad
+
+    @vad.setter
+    def vad(self, vad: VAD | None) -> None:
+        self.audio_path.vad = vad
+
+    @property
+    def caller_active_at(self) -> float:
+        """When the caller last spoke, typed or sent anything else. Without a `vad`, any sound."""
+        if self._caller_speaks:
+            return trio.current_time()
+        return max(self._caller_acted_at, -math.inf if self.vad else self.audio_path.sound_at)
 
     async def capture(self) -> None:
         """Call `push_audio` until the call ends, and `hang_up` if the caller ends it."""
         raise NotImplementedError(f"{self.name} must define capture()")
 
     async def setup(self) -> None:
-        if self.vad:
-            await trio.to_thread.run_sync(self.vad.load)
+        if self.vad or self.audio_path.filters:
+            await trio.to_thread.run_sync(self.audio_path.load)
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, StartFrame):
             self._capturing = self.start_task(self.capture, daemon=True)
+            self.start_task(self._watch_for_gaps, daemon=True)
         elif isinstance(frame, EndFrame):
             self._capturing.cancel()
+            self.audio_path.stop()
         if self.secret and isinstance(frame, HangUpFrame):
             self.secret.end()
         if isinstance(frame, StartFrame | HangUpFrame):
             self.start_task(self._announce, isinstance(frame, StartFrame))
         await self.push_frame(frame, direction)
 
-    async def push_frame(
-        self, frame: Frame, direction: FrameDirection = FrameDirection.DOWNSTREAM
-    ) -> None:
-        if screened := self.secret.screen(frame) if self.secret else frame:
+    async def push_frame(self, frame: Frame, direction: FrameDirection = DOWNSTREAM) -> None:
+        if isinstance(frame, UserStoppedSpeakingFrame | HangUpFrame | EndFrame):
+            self.audio_path.flush()  # these come after all of the audio
+        if screened := self._screened(frame):
             await super().push_frame(screened, direction)
 
     async def cleanup(self) -> None:
@@ -76,13 +112,63 @@ class BaseInputTransport(FrameProcessor):
 
     async def push_audio(self, audio: bytes, sample_rate: int, num_channels: int = 1) -> None:
         """Take 16-bit PCM from the caller, at any rate."""
-        size = 2 * num_channels * round(LONGEST_CHUNK * sample_rate)
+        check_format(sample_rate, num_channels)
+        size = SAMPLE_WIDTH * num_channels * round(LONGEST_CHUNK * sample_rate)
         for start in range(0, len(audio), size):
-            chunk = audio[start : start + size]
-            await self.push_frame(InputAudioRawFrame(chunk, sample_rate, num_channels))
-            for started in self.vad.feed(chunk, sample_rate, num_channels) if self.vad else ():
-                signal = UserStartedSpeakingFrame if started else UserStoppedSpeakingFrame
-                await self.push_frame(signal())
+            self.add_audio(audio[start : start + size], sample_rate, num_channels)
+            self.audio_path.run_now()
+            wait, self._wait_for_room = self._wait_for_room, None
+            if wait:
+                await wait()
 
     async def hang_up(self) -> None:
         await self.push_frame(HangUpFrame())
+
+    def add_audio(self, audio: bytes, sample_rate: int, num_channels: int = 1) -> None:
+        """`push_audio` for code that can't wait. It goes with the next batch, once that starts."""
+        if self.secret and self.secret.is_muted:  # not even a filter may have the keys' tones
+            audio = bytes(len(audio))
+        self.audio_path.add(audio, sample_rate, num_channels)
+        if not self._audio_resumed.is_set():
+            self._audio_resumed.set()
+
+    def deliver(self, frame: Frame) -> None:
+        """`push_frame` for code that can't wait."""
+        if self._runtime_stage and (screened := self._screened(frame)):
+            self._wait_for_room = self._runtime_stage.send(screened, DOWNSTREAM)
+
+    def _screened(self, frame: Frame) -> Frame | None:
+        if type(frame) is not InputAudioRawFrame and isinstance(frame, _SIGNS_OF_LIFE):
+            self._caller_acted_at = trio.current_time()
+            if isinstance(frame, UserStartedSpeakingFrame | UserStoppedSpeakingFrame):
+                self._caller_speaks = isinstance(frame, UserStartedSpeakingFrame)
+        return self.secret.screen(frame) if self.secret else frame
+
+    def _deliver_audio(self, audio: bytes, changes: list[bool]) -> None:
+        path = self.audio_path
+        self.deliver(InputAudioRawFrame(audio, path.sample_rate, path.num_channels))
+        for started in changes:
+            self.deliver(UserStartedSpeakingFrame() if started else UserStoppedSpeakingFrame())
+
+    def _report_audio_error(self, name: str, error: Exception) -> None:
+        self.deliver(ErrorFrame(f"{name} raised {type(error).__name__}", True, error))
+
+    async def _watch_for_gaps(self) -> None:
+        """Voice detection hears no end to speech whose audio stops arriving."""
+        path = self.audio_path
+        while True:
+            await self._audio_resumed.wait()
+            due = trio.current_time() + AUDIO_GAP
+            while trio.current_time() < due:
+                await trio.sleep_until(due)
+                due = path.audio_at + AUDIO_GAP
+                if path.played:
+                    path.played.forget(trio.current_time())
+            self._audio_resumed = trio.Event()
+            path.flush()
+            if self._caller_speaks:
+                if self.vad:
+                    self.vad.reset()
+                # An STT that listens for pauses itself needs to hear one.
+                second = SAMPLE_WIDTH * path.num_channels * path.sample_rate
+                self._deliver_audio(bytes(second), [False])

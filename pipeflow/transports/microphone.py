@@ -6,6 +6,7 @@ from typing import Any
 
 import trio
 
+from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
 from pipeflow.extras import needs_extra
 from pipeflow.transports.base import BaseInputTransport, BaseOutputTransport, Transport
@@ -21,8 +22,6 @@ except OSError as error:
     ) from error
 
 BLOCK_SECONDS = 0.02
-# How long after playback its echo may still arrive: the room, and buffers that devices hide.
-ECHO_SECONDS = 0.35
 SILENT_DEVICE_LIMIT = 5.0
 
 Device = int | str | None
@@ -33,8 +32,9 @@ class AudioDeviceError(OSError):
 
 
 class MicrophoneTransport(Transport):
-    """The microphone is muted while the bot speaks, or it would interrupt itself. With
-    `headphones` there is no echo, so it stays on and the caller can speak over a reply.
+    """The loudspeaker's echo is taken out, so the caller can speak over a reply.
+
+    With `headphones` there is no echo, so speech over a reply is noticed without a check for one.
     """
 
     def __init__(
@@ -44,11 +44,13 @@ class MicrophoneTransport(Transport):
         input_device: Device = None,
         output_device: Device = None,
         vad: VAD | None = None,
+        filters: Filters = (),
     ) -> None:
         microphone, speaker = _describe(input_device, "input"), _describe(output_device, "output")
-        output = SpeakerOutput(speaker)
-        echo_from = None if headphones else output
-        super().__init__(MicrophoneInput(microphone, vad or default_vad(), echo_from), output)
+        input = MicrophoneInput(microphone, vad or default_vad())
+        super().__init__(input, SpeakerOutput(speaker), filters=filters)
+        if headphones:
+            input.audio_path.played = None
 
 
 def _describe(device: Device, kind: str) -> dict[str, Any]:
@@ -106,12 +108,9 @@ class SpeakerOutput(BaseOutputTransport):
 
 
 class MicrophoneInput(BaseInputTransport):
-    def __init__(
-        self, device: dict[str, Any], vad: VAD, echo_from: BaseOutputTransport | None
-    ) -> None:
+    def __init__(self, device: dict[str, Any], vad: VAD) -> None:
         super().__init__(vad)
         self._settings = _stream_settings(device)
-        self._echo_from = echo_from
 
     async def capture(self) -> None:
         sender, blocks = trio.open_memory_channel[bytes](round(60 / BLOCK_SECONDS))
@@ -124,16 +123,10 @@ class MicrophoneInput(BaseInputTransport):
         def on_block(block: Any, *_: object) -> None:
             token.run_sync_soon(offer, bytes(block))
 
-        with sounddevice.RawInputStream(callback=on_block, **self._settings) as stream:
+        with sounddevice.RawInputStream(callback=on_block, **self._settings):
             while True:
                 with trio.move_on_after(SILENT_DEVICE_LIMIT) as waited:
                     block = await blocks.receive()
                 if waited.cancelled_caught:
                     raise AudioDeviceError("the microphone stopped sending audio")
-                if self._may_hold_echo(stream.latency):
-                    block = bytes(len(block))
                 await self.push_audio(block, self._settings["samplerate"])
-
-    def _may_hold_echo(self, latency: float) -> bool:
-        speaker, recorded_at = self._echo_from, trio.current_time() - latency
-        return speaker is not None and recorded_at < speaker.plays_until + ECHO_SECONDS

@@ -74,7 +74,7 @@ class BaseOutputTransport(ReplyOutput):
         self._nap = trio.CancelScope()
         self._to_clear = 0.0
         self._interruptions = 0
-        # For recording: told of each piece once it is on `timeline`, and just before a cut.
+        # Told of each piece once it is on `timeline`, and just before a cut.
         self.on_write: list[Callable[[bytes], None]] = []
         self.on_cut: list[Callable[[], None]] = []
         self.timeline = self._playback.timeline
@@ -118,6 +118,10 @@ class BaseOutputTransport(ReplyOutput):
     @property
     def rest_of_sentence(self) -> str:
         return self._playback.rest_of_sentence
+
+    @property
+    def seconds_unheard(self) -> float:
+        return self._playback.unheard(trio.current_time())
 
     def hold(self, is_held: bool) -> None:
         self._is_to_hold, playback = is_held, self._playback

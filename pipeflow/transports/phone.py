@@ -4,6 +4,7 @@ import re
 from binascii import a2b_base64, b2a_base64
 
 from pipeflow.audio import mulaw
+from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.line import Line
@@ -21,8 +22,12 @@ class PhoneTransport(RemoteTransport):
     transfers, it sets `switchboard`.
     """
 
-    def __init__(self, line: Line, call: CallInfo, vad: VAD | None) -> None:
-        super().__init__(line, call, vad, sample_rate=SAMPLE_RATE, chunk=0.2, lead=0.2)
+    def __init__(
+        self, line: Line, call: CallInfo, vad: VAD | None, *, filters: Filters = ()
+    ) -> None:
+        super().__init__(
+            line, call, vad, sample_rate=SAMPLE_RATE, chunk=0.2, lead=0.2, filters=filters
+        )
         self.output().uses_marks = True
 
     def send_payload(self, payload: str) -> None:

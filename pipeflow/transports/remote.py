@@ -6,13 +6,12 @@ from functools import partial
 
 import trio
 
-from pipeflow.audio.batch import BatchedStream
+from pipeflow.audio.filters import Filters
 from pipeflow.audio.pcm import SAMPLE_WIDTH, check_format
 from pipeflow.audio.vad import VAD
 from pipeflow.frames import (
     ErrorFrame,
     Frame,
-    FrameDirection,
     HangUpFrame,
     InputAudioRawFrame,
     InputDTMFFrame,
@@ -25,15 +24,11 @@ from pipeflow.runtime.errors import logger
 from pipeflow.transports.base import BaseInputTransport, BaseOutputTransport, CallInfo, Transport
 from pipeflow.transports.line import Allowance, Line, Message
 
-DOWNSTREAM = FrameDirection.DOWNSTREAM
-
 # A second's worth, and what may come at once after the network has stalled.
 MESSAGES, BYTES, AUDIO_SECONDS = (300, 3000), (1 << 20, 32 << 20), (2, 30)
 # Above any keypad. Each key may be a turn, and one message may hold many.
 KEYS = (20, 200)
 MOST_EARLY_FRAMES = 100
-# Audio that stops for this long, as when a microphone is unplugged, counts as silence.
-AUDIO_GAP = 2.0
 
 
 class RemoteTransport(Transport):
@@ -51,11 +46,12 @@ class RemoteTransport(Transport):
         sample_rate: int,
         chunk: float,
         lead: float,
+        filters: Filters = (),
     ) -> None:
         self.line = line
         self._remote_input = _Input(self, vad)
         output = _Output(self, sample_rate, chunk=chunk, lead=lead)
-        super().__init__(self._remote_input, output, call)
+        super().__init__(self._remote_input, output, call, filters=filters)
         # Set by a dialect once its own handshake is done and `call` is filled in.
         self.ready = trio.Event()
         # Told how long each reply took to begin after the caller paused, and of each error.
@@ -92,13 +88,13 @@ class RemoteTransport(Transport):
 
     def hear(self, pcm: bytes, sample_rate: int) -> None:
         """Take 16-bit mono audio from the caller."""
-        stream = self._remote_input.stream
-        if sample_rate != stream.sample_rate:
+        input = self._remote_input
+        if sample_rate != input.audio_path.sample_rate:
             check_format(sample_rate, 1)
         if len(pcm) % SAMPLE_WIDTH:
             raise ValueError("audio must be whole 16-bit samples")
         if self._audio_seconds.spend(len(pcm) / SAMPLE_WIDTH / sample_rate):
-            stream.add(pcm, sample_rate)
+            input.add_audio(pcm, sample_rate)
         else:
             self.line.close("too_fast")
 
@@ -123,7 +119,6 @@ class RemoteTransport(Transport):
 
     def _closed(self, reason: str) -> None:
         self.note_end(self.end_reason or reason)
-        self._remote_input.stream.flush()
         self.deliver(HangUpFrame())
 
 
@@ -133,7 +128,6 @@ class _Input(BaseInputTransport):
     def __init__(self, transport: RemoteTransport, vad: VAD | None) -> None:
         super().__init__(vad)
         self._transport = transport
-        self.stream = BatchedStream(self._deliver_audio, self._fail)
         self._early: list[Frame] | None = []
 
     async def setup(self) -> None:
@@ -143,43 +137,30 @@ class _Input(BaseInputTransport):
 
     async def capture(self) -> None:
         early, self._early = self._early or [], None
-        self.stream.start(self.vad)
-        if self._transport.line.closed.is_set():
-            self.stream.flush()
+        self.audio_path.start()
         for frame in early:
             self.deliver(frame)
         try:
-            while True:
-                self._has_had_audio = False
-                await trio.sleep(AUDIO_GAP)
-                if self.vad and self.vad.speaking and not self._has_had_audio:
-                    rate = self.stream.sample_rate  # or the caller would be speaking for ever
-                    self.stream.add(bytes(SAMPLE_WIDTH * rate), rate)
+            await trio.sleep_forever()
         finally:
-            self.stream.stop()
+            self.audio_path.stop()
 
     def deliver(self, frame: Frame) -> None:
-        if self._early is None:
-            assert self._runtime_stage is not None
-            if screened := self.secret.screen(frame) if self.secret else frame:
-                self._runtime_stage.send(screened, DOWNSTREAM)
-        elif len(self._early) < MOST_EARLY_FRAMES or isinstance(frame, HangUpFrame):
-            self._early.append(frame)
+        transport = self._transport
+        if self._early is not None:
+            if len(self._early) < MOST_EARLY_FRAMES or isinstance(frame, HangUpFrame):
+                self._early.append(frame)
+            else:
+                transport.line.close("too_fast")
+        elif type(frame) is InputAudioRawFrame:
+            super().deliver(frame)
         else:
-            self._transport.line.close("too_fast")
-
-    def _deliver_audio(self, audio: bytes, sample_rate: int, changes: list[bool]) -> None:
-        self._has_had_audio = True
-        self.deliver(InputAudioRawFrame(audio, sample_rate))
-        for started in changes:
-            self._transport._paused_at = None if started else trio.current_time()
-            signal = UserStartedSpeakingFrame() if started else UserStoppedSpeakingFrame()
-            self._transport._context.copy().run(self.deliver, signal)
-
-    def _fail(self, error: Exception) -> None:
-        self.stream.stop()
-        problem = f"voice detection raised {type(error).__name__}"
-        self._transport._context.copy().run(self.deliver, ErrorFrame(problem, True, error))
+            if isinstance(frame, HangUpFrame):
+                self.audio_path.flush()
+            elif isinstance(frame, UserStartedSpeakingFrame | UserStoppedSpeakingFrame):
+                is_pause = isinstance(frame, UserStoppedSpeakingFrame)
+                transport._paused_at = trio.current_time() if is_pause else None
+            transport._context.copy().run(super().deliver, frame)
 
 
 class _Output(BaseOutputTransport):

@@ -48,10 +48,14 @@ class SecretKeys:
             self._ended_at = self._last_key_at = trio.current_time()
             self._news.set()
 
+    @property
+    def is_muted(self) -> bool:
+        """A key's tone is in the audio."""
+        return trio.current_time() < self._ended_at + TONE_TAIL
+
     def screen(self, frame: Frame) -> Frame | None:
-        """What the pipeline may have of `frame`. A key's tone is in the audio, so that is muted."""
-        now = trio.current_time()
-        is_muted = now < self._ended_at + TONE_TAIL
+        """What the pipeline may have of `frame`."""
+        now, is_muted = trio.current_time(), self.is_muted
         if isinstance(frame, InputAudioRawFrame) and is_muted:
             return InputAudioRawFrame(
                 bytes(len(frame.audio)), frame.sample_rate, frame.num_channels

@@ -66,7 +66,10 @@ class ToolContext(Injected, Generic[State]):
         self._wishes.skips_follow_up = True
 
     def end_call(self, reason: str = "ended") -> None:
-        """End the pipeline once all that was said, and the follow-up, have been heard."""
+        """End the pipeline once all that was said, and the follow-up, have been heard.
+
+        If the caller takes a turn before then, it is answered and the call goes on.
+        """
         self._wishes.end_reason = _checked(reason)
 
     def hand_over(

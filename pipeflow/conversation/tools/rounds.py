@@ -23,6 +23,7 @@ class Round:
     context: LLMContext
     response: Message
     unfinished: int
+    turns: int  # how many the caller had taken when it began
     wants_follow_up: bool = False
     end_reason: str | None = None
 

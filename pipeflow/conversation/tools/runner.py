@@ -70,7 +70,7 @@ class ToolRunner:
     ) -> None:
         """Only a tool that the model was `shown`, and that is still in `context`, may run."""
         then, now = _by_name(shown), _by_name(context.tools)
-        round_, started = Round(context, response, len(calls)), []
+        round_, started = Round(context, response, len(calls), Floor.of(self._host).turns), []
         for at, call in enumerate(self._with_ids(calls, context), len(context.messages) + 1):
             tool = now.get(call.name) if call.name in then else None
             registered = self.registered.get(call.name) if tool else None

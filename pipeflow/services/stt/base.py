@@ -12,6 +12,7 @@ from pipeflow.frames import (
     UserStoppedSpeakingFrame,
 )
 from pipeflow.services.base import Service
+from pipeflow.text.intent import has_words
 
 HEARING = (
     InputAudioRawFrame,
@@ -51,6 +52,7 @@ class BaseSTTService(Service):
         self._vocabulary = list(terms)
 
     async def push_transcript(self, text: str, *, final: bool = True) -> None:
-        if text := text.strip():
+        """A note such as "[music]" goes no further: later, it could be a redactor's work."""
+        if has_words(text := text.strip()):
             frame = TranscriptionFrame(text) if final else InterimTranscriptionFrame(text)
             await self.push_frame(frame)

@@ -3,6 +3,7 @@
 import trio
 
 from pipeflow.testing import speech
+from pipeflow.testing.echo import EchoingLine
 from pipeflow.testing.simulator.facts import Facts, words_of
 from pipeflow.testing.transport import SimulatedOutput
 
@@ -10,8 +11,8 @@ BYTES_PER_SECOND = 2 * speech.SAMPLE_RATE
 
 
 class Ear(SimulatedOutput):
-    def __init__(self, facts: Facts) -> None:
-        super().__init__()
+    def __init__(self, facts: Facts, line: EchoingLine | None) -> None:
+        super().__init__(line)
         self._facts = facts
         self._unfinished = b""
 
@@ -23,7 +24,7 @@ class Ear(SimulatedOutput):
         for word, end in speech.words_and_ends(audio):
             heard_at = starts + (end - carried) / BYTES_PER_SECOND
             self._facts.heard += [(each, heard_at) for each in words_of(word)]
-        self._unfinished = audio[end:][-200:]
+        self._unfinished = audio[end:][-2000:]
 
     async def clear_audio(self, unheard: float) -> None:
         self._fall_silent()

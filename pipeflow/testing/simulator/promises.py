@@ -129,6 +129,8 @@ def _replies(facts: Facts, pipeline: Pipeline) -> Problems:
         if count > 1 + facts.app_requests:
             yield f"P9: the turn that ends with {words} got {count} replies"
     question = facts.last_question
+    if question and question not in facts.delivered and not facts.failures["any"]:
+        yield f"P9: the caller's {question} never got to the STT"
     is_owed = question in facts.delivered and not (facts.failures["any"] or _mutes(pipeline))
     if is_owed and not any(each.last_words == question for each in answers):
         had_call = any(each.calls for each in facts.responses if each.last_words == question)
@@ -145,7 +147,10 @@ def _heard(facts: Facts, name: str, record: Record, is_drained: bool) -> Problem
 
 
 def _said(facts: Facts, name: str, record: Record, must_be_whole: bool) -> Problems:
-    stored = callers([word for role, text in record if role == "user" for word in words_of(text)])
+    theirs = [word for role, text in record if role == "user" for word in words_of(text)]
+    if echoed := {word for word, _ in facts.heard}.intersection(theirs):
+        yield f"P9: the {name} has the bot's {sorted(echoed)} as the caller's"
+    stored = callers(theirs)
     extra = [
         word for word, count in Counter(stored).items() if count > 1 + (word in facts.sent_twice)
     ]

@@ -20,6 +20,7 @@ from pipeflow.services.tts import TTSService
 from pipeflow.testing.caller import Caller
 from pipeflow.testing.calls import PATIENCE, Agent, StandIns, final_messages
 from pipeflow.testing.clock import on_virtual_clock
+from pipeflow.testing.echo import Echo, EchoingLine
 from pipeflow.testing.simulator.ear import Ear
 from pipeflow.testing.simulator.facts import Facts
 from pipeflow.testing.simulator.promises import broken_promises
@@ -87,8 +88,17 @@ def _without_logs() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def _any_line(facts: Facts) -> EchoingLine | None:
+    if not facts.chance(0.1):  # taking out an echo costs more than the rest of a call
+        return None
+    echo = Echo(facts.random.choice([0, 0.06, 0.25, 0.75]), facts.random.choice([0.05, 0.3]))
+    facts.note(f"the line has {echo}")
+    return EchoingLine(echo)
+
+
 async def _call(agent: Agent, seed: int, facts: Facts, tool_calls: Sequence[ToolCall]) -> Pipeline:
-    input, output = SimulatedInput(partial(watch, facts)), Ear(facts)
+    line = _any_line(facts)
+    input, output = SimulatedInput(partial(watch, facts), line), Ear(facts, line)
     caller, answered = Caller(input, output, types=False), trio.Event()
     services = {
         BaseSTTService: any_stt(facts),

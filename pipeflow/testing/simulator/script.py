@@ -77,9 +77,8 @@ class AnyScript:
             await self._while_connected(partial(self._caller.press, key))
 
     async def _make_noise(self) -> None:
-        facts, now = self._facts, trio.current_time()
-        echo = " ".join([word for word, at in facts.heard if now - 2 < at <= now][-3:])
-        noise = facts.random.choice(["", "", "mm-hm", "okay", echo])
+        facts = self._facts
+        noise = facts.random.choice(["", "", "mm-hm", "okay"])
         facts.note(f"the caller makes a noise {noise!r}")
         if noise:
             await self._caller.say(noise)

@@ -1,7 +1,7 @@
 """Follows any agent's pipeline, to tell a browser who speaks and what was said.
 
 Words are taken where the aggregators take them, so a redactor has had its say. Spoken ones wait
-for turn taking, which drops echoes and noise. Two kinds of text never pass through a redactor:
+for turn taking, which drops noise. Two kinds of text never pass through a redactor:
 interim guesses, and the unheard end of a reply. They are withheld if a stage that they would get
 around might have changed them.
 """

@@ -10,6 +10,7 @@ from typing import Any
 
 import trio
 
+from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
 from pipeflow.frames import (
     InputTransportMessageFrame,
@@ -29,8 +30,10 @@ PAGE = "pipeflow"
 class PageTransport(RTVITransport):
     chunk, lead = 0.1, 0.3
 
-    def __init__(self, line: Line, call: CallInfo, vad: VAD | None, *, apology: str) -> None:
-        super().__init__(line, call, vad, apology=apology)
+    def __init__(
+        self, line: Line, call: CallInfo, vad: VAD | None, *, apology: str, filters: Filters = ()
+    ) -> None:
+        super().__init__(line, call, vad, apology=apology, filters=filters)
         self.output().uses_marks = True
         self.output().observers += (DelayMeter(self._show_delay),)
         self._to_show: deque[OutputImageRawFrame | OutputTransportMessageFrame] = deque()

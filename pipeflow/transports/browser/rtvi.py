@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
+from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
 from pipeflow.frames import (
     InputTextRawFrame,
@@ -33,8 +34,18 @@ class RTVITransport(RemoteTransport):
     # This client can't be told to drop audio, so it is given very little ahead of time.
     chunk, lead = 0.04, 0.06
 
-    def __init__(self, line: Line, call: CallInfo, vad: VAD | None, *, apology: str) -> None:
-        super().__init__(line, call, vad, sample_rate=SAMPLE_RATE, chunk=self.chunk, lead=self.lead)
+    def __init__(
+        self, line: Line, call: CallInfo, vad: VAD | None, *, apology: str, filters: Filters = ()
+    ) -> None:
+        super().__init__(
+            line,
+            call,
+            vad,
+            sample_rate=SAMPLE_RATE,
+            chunk=self.chunk,
+            lead=self.lead,
+            filters=filters,
+        )
         self._apology = apology
         self._caller_rate, self._rate_changes = 0, Allowance(*RATE_CHANGES)
         self.output().observers += (Captions(self),)

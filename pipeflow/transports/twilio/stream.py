@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.line import Line, Message
@@ -28,8 +29,10 @@ class TwilioTransport(PhoneTransport):
         vad: VAD | None,
         account: TwilioAccount | None = None,
         rescue: Element | None = None,
+        *,
+        filters: Filters = (),
     ) -> None:
-        super().__init__(line, call, vad)
+        super().__init__(line, call, vad, filters=filters)
         self._account, self._rescue = account, rescue
         self._stream = '""'
         self._came_by_webhook = False

@@ -2,6 +2,7 @@
 
 import trio
 
+from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.browser import PageTransport
@@ -15,8 +16,16 @@ PLAYOUT_TIME = 0.6
 class WebRTCTransport(PageTransport):
     """A browser plays every packet that reaches it, so audio counts as heard once it is sent."""
 
-    def __init__(self, line: WebRTCLine, call: CallInfo, vad: VAD | None, *, apology: str) -> None:
-        super().__init__(line, call, vad, apology=apology)
+    def __init__(
+        self,
+        line: WebRTCLine,
+        call: CallInfo,
+        vad: VAD | None,
+        *,
+        apology: str,
+        filters: Filters = (),
+    ) -> None:
+        super().__init__(line, call, vad, apology=apology, filters=filters)
         self.output().uses_marks = False
         self._voice = line.voice
         line.on_audio = lambda pcm: self._context.copy().run(self.hear, pcm, INPUT_RATE)

@@ -7,8 +7,8 @@ from lines import FakeLine
 
 from pipeflow import UserStoppedSpeakingFrame
 from pipeflow.audio import mulaw
-from pipeflow.audio.batch import BatchedStream
 from pipeflow.audio.convert import AudioConverter
+from pipeflow.audio.path import AudioPath
 from pipeflow.audio.silero import SileroVAD
 from pipeflow.audio.vad import VAD
 from pipeflow.server.sockets import BEAT
@@ -28,11 +28,11 @@ def speech(jfk, rate, gain, noise, seed):
 class Listener:
     def __init__(self, vad):
         self.audio, self.changes, self.errors = b"", [], []
-        self.stream = BatchedStream(self.deliver, self.errors.append)
+        self.path = AudioPath(vad, self.deliver, lambda _, error: self.errors.append(error))
         vad.load()
-        self.stream.start(vad)
+        self.path.start()
 
-    def deliver(self, audio, rate, changes):
+    def deliver(self, audio, changes):
         self.audio += audio
         self.changes += [(started, len(self.audio)) for started in changes]
 
@@ -48,10 +48,10 @@ async def test_a_batch_decides_as_each_call_would_alone(jfk, rate, autojump_cloc
     )
     for start in range(0, len(calls[0]), packet):
         for listener, audio in zip(listeners, calls, strict=True):
-            listener.stream.add(audio[start : start + packet], rate)
+            listener.path.add(audio[start : start + packet], rate)
         await trio.sleep(0.02)
     for listener, audio in zip(listeners, calls, strict=True):
-        listener.stream.flush()
+        listener.path.flush()
         alone = SileroVAD()
         expected = [
             (started, start + window)
@@ -74,12 +74,12 @@ class Constant(VAD):
 async def test_a_burst_or_a_broken_detector_holds_up_no_other_call(autojump_clock):
     burst, broken, other = listeners = [Listener(Constant(each)) for each in (1, 0, 1)]
     for listener, size in zip(listeners, (320_000, 512, 1536), strict=True):
-        listener.stream.add(bytes(size), 8000)
+        listener.path.add(bytes(size), 8000)
     await trio.sleep(0.01)
     assert (len(other.audio), len(broken.errors), len(burst.audio) < 5000) == (1536, 1, True)
     await trio.sleep(3)
     assert len(burst.audio) == 320_000 - 512  # the odd window waits for its pair, or a flush
-    burst.stream.flush()
+    burst.path.flush()
     assert len(burst.audio) == 320_000
 
 
@@ -87,15 +87,15 @@ async def test_polling_and_batching_delay_a_decision_by_20_ms_at_most(autojump_c
     delays = []
 
     async def call(begins):
-        def deliver(audio, rate, changes):
+        def deliver(audio, changes):
             delays.extend(trio.current_time() - read_at for _ in changes)
 
-        stream = BatchedStream(deliver, pytest.fail)
-        stream.start(Constant(1))
+        path = AudioPath(Constant(1), deliver, pytest.fail)
+        path.start()
         await trio.sleep(begins)
         for _ in range(3):  # the third window starts the speech
             read_at = trio.current_time()
-            stream.add(bytes(512), 8000)
+            path.add(bytes(512), 8000)
             await trio.sleep(0.032)
 
     async with trio.open_nursery() as nursery:
@@ -124,4 +124,4 @@ async def test_audio_that_stops_in_the_middle_of_speech_ends_it(jfk, autojump_cl
     with wave.open(str(jfk)) as file:
         transport.hear(file.readframes(16000), 16000)
     run = await run_frames(transport.input(), [Pause(9)])
-    assert run.downstream.times_of(UserStoppedSpeakingFrame) == [pytest.approx(4, abs=0.1)]
+    assert run.downpath.times_of(UserStoppedSpeakingFrame) == [pytest.approx(4, abs=0.1)]

@@ -1,0 +1,110 @@
+"""Takes echo out of a caller's audio, with a Kalman filter in the frequency domain.
+
+The echo is what was played, delayed and coloured by a line or a room. The filter learns that
+colouring, for each frequency and for each of the last few windows, and subtracts its prediction.
+It also knows how unsure it is, so it learns fast at first, hardly at all while the caller speaks,
+and can say how much echo is probably left.
+"""
+
+import numpy as np
+
+from pipeflow.audio.echo import Match, Played
+from pipeflow.audio.pcm import Samples, power_of
+
+# The windows of an echo's tail that are predicted, and how much of the first precedes its peak.
+PARTITIONS, BEFORE_PEAK = 6, 1 / 4
+# Echo above 8 kHz is left, so that a high sample rate costs little more.
+MOST_BINS = 513
+# The share of the echo's power that is expected in each partition, before anything is known.
+_SHAPE = 0.5 ** np.arange(PARTITIONS)[:, None]
+# How much of itself the echo's path may change by in a window.
+DRIFT = 0.002
+# What no linear filter predicts, such as clipping, as a share of the echo: at first, and at least.
+FIRST_LEAK, LEAST_LEAK = 0.3, 0.003
+# If nothing is taken out of this many windows of the bot's speech, the echo has gone.
+TRIAL = 100
+_SPEECH = 1e5  # power, at -40 dBFS
+
+
+class EchoCanceller:
+    """Works on windows of `size` samples. Positions are those of `played`."""
+
+    def __init__(self, played: Played, sample_rate: int, size: int) -> None:
+        self._played, self._rate, self._size = played, sample_rate, size
+        self._bins = bins = min(size + 1, MOST_BINS)
+        self._filter = np.zeros((PARTITIONS, bins), np.complex128)
+        self._doubt = np.zeros((PARTITIONS, bins))
+        self._spectra = np.zeros((PARTITIONS, bins), np.complex128)
+        self._noise = np.zeros(bins)
+        self._position = self._tried = 0
+        self._removed = 0.0
+        self.is_needed = True
+        self._leak, self._loudness = FIRST_LEAK, 0.0
+
+    def align(self, match: Match) -> None:
+        """The next window begins with the echo of `match.position`. Learn afresh from there.
+
+        What is known of the colouring is kept, since a delay often moves while the room stays.
+        """
+        size = self._size
+        if self._filter.any():
+            taps = np.fft.irfft(self._filter, 2 * size)[:, :size]
+            peak = int(np.abs(taps[0]).argmax())
+        else:
+            peak = int(size * BEFORE_PEAK)
+        self._position, self._tried, self._removed = match.position + peak, 0, 0.0
+        self._doubt = np.maximum(self._doubt, match.gain * _SHAPE)
+        self._noise[:] = 0
+        for back in range(PARTITIONS):
+            self._spectra[back] = self._spectrum(
+                self._reference(self._position - size * (back + 1))
+            )
+
+    def cancel(self, heard: Samples) -> tuple[Samples, float]:
+        """The next window without its echo, and the power of the echo that may be left in it."""
+        size, spectra = self._size, self._spectra
+        reference = self._reference(self._position)
+        self._position += size
+        self._loudness /= 1.6  # a room rings on for longer than the filter
+        if not (reference.any() or spectra.any()):
+            return heard, self._leak * self._loudness
+        spectra[1:] = spectra[:-1]
+        spectra[0] = self._spectrum(reference)
+        echo = np.fft.irfft((self._filter * spectra).sum(axis=0), 2 * size)[size:]
+        rest = (heard - echo).astype(np.float32)
+        unknown = self._learn(rest)
+        before, after, predicted = power_of(heard), power_of(rest), power_of(echo)
+        self._loudness = max(self._loudness, predicted)
+        if unknown < after < self._loudness:  # any more than the echo itself is the caller
+            is_more = after > self._leak * self._loudness
+            self._leak = min(max(self._leak * (1.25 if is_more else 0.95), LEAST_LEAK), 1)
+        elif after <= unknown:
+            self._leak = max(self._leak * 0.95, LEAST_LEAK)
+        if power_of(reference) > _SPEECH:
+            self._tried, self._removed = self._tried + 1, self._removed + before - after
+        if self._tried == TRIAL:
+            self.is_needed, self._tried, self._removed = self._removed > 0, 0, 0.0
+        # The far end may have dropped that audio, so that there is no echo to take out.
+        return heard if after > 1.5 * before else rest, unknown + self._leak * self._loudness
+
+    def _learn(self, rest: Samples) -> float:
+        """Returns the power of the echo that the filter's doubt allows for."""
+        size, spectra, doubt = self._size, self._spectra, self._doubt
+        error = self._spectrum(np.concatenate((np.zeros(size, np.float32), rest)))
+        self._noise += 0.5 * (np.square(np.abs(error)) - self._noise)
+        shares = doubt * np.square(np.abs(spectra))
+        unknown = shares.sum(axis=0)
+        # The error fills half of a transform, hence the factors of two.
+        total = unknown + 2 * self._noise + 1
+        change = np.fft.irfft(doubt * spectra.conj() * (error / total))
+        change[:, self._bins - 1 :] = 0
+        self._filter += np.fft.rfft(change)
+        doubt *= 1 - 0.5 * shares / total
+        doubt += DRIFT * np.square(np.abs(self._filter))
+        return float(unknown.sum()) / (2 * size**2)
+
+    def _reference(self, position: int) -> Samples:
+        return self._played.read(position - self._size, 2 * self._size, self._rate)
+
+    def _spectrum(self, samples: Samples) -> np.ndarray:
+        return np.fft.rfft(samples)[: self._bins]

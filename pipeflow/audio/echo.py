@@ -1,0 +1,158 @@
+"""Recognises echo: keeps what the bot has played, and looks for it in the caller's audio."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeflow.audio.convert import AudioConverter
+from pipeflow.audio.pcm import SAMPLE_WIDTH, Samples, power_of, to_samples
+
+# How long after a sound was heard its echo may come, and how far off our idea of both may be.
+LONGEST_ECHO, SLACK = 0.8, 0.1
+# A line that is slower than this has stalled.
+MOST_LATENCY = 2.0
+# Kept besides, for the stretch that is being compared and for audio that arrives late.
+HISTORY = 1.0
+# The band that every line carries, in Hz, and how finely its spectrum is flattened.
+LOWEST, HIGHEST, BAND = 150, 3500, 40
+
+
+class Match(NamedTuple):
+    """Where in the played audio the caller's is most like it."""
+
+    # In standard deviations of chance. Two voices reach 4, and seldom 6; an echo gives 6 to 20.
+    likeness: float
+    position: int
+    # The echo's power, as a share of what was played.
+    gain: float
+
+
+class Played:
+    """The bot's latest audio, at the times when it was due. Unless read, it is only stored.
+
+    A position is a time, counted in samples at the reader's rate. `latency` gives the seconds
+    from audio being due to its being heard.
+    """
+
+    def __init__(self, sample_rate: int, num_channels: int, latency: Callable[[], float]) -> None:
+        self._format, self._latency = (sample_rate, num_channels), latency
+        self._bytes_per_second = SAMPLE_WIDTH * num_channels * sample_rate
+        # Of the latest stretch that had no gap.
+        self.since = self.until = -math.inf
+        self._unread: deque[tuple[float, bytes, bool]] = deque()  # and whether it follows a gap
+        self._converter = AudioConverter(sample_rate)
+        self._samples: Samples = np.zeros(0, np.float32)
+        self._first = 0
+
+    @property
+    def latency(self) -> float:
+        return min(self._latency(), MOST_LATENCY)
+
+    @property
+    def reach(self) -> float:
+        """The longest from audio being due to its echo arriving."""
+        return self.latency + LONGEST_ECHO + SLACK
+
+    def add(self, audio: bytes, due_until: float, now: float) -> None:
+        due = due_until - len(audio) / self._bytes_per_second
+        if follows_gap := abs(due - self.until) * self._format[0] > 0.5:
+            self.since = due
+        self.until = due_until
+        self._unread.append((due, audio, follows_gap))
+        self.forget(now)
+
+    def cut(self, now: float) -> None:
+        """What was due after `now` will not be played."""
+        self.until = min(self.until, now)
+        while self._unread and self._unread[-1][0] >= now:
+            self._unread.pop()
+        if self._unread:
+            due, audio, follows_gap = self._unread.pop()
+            size = SAMPLE_WIDTH * self._format[1] * round((now - due) * self._format[0])
+            self._unread.append((due, audio[:size], follows_gap))
+        kept = round(now * self._converter.sample_rate) - self._first
+        self._samples = self._samples[: max(kept, 0)]
+
+    def forget(self, now: float) -> None:
+        oldest, unread = now - self.reach - HISTORY, self._unread
+        while unread and unread[0][0] + len(unread[0][1]) / self._bytes_per_second < oldest:
+            unread.popleft()
+            self._samples = self._samples[:0]
+        if len(self._samples):
+            old = max(round(oldest * self._converter.sample_rate) - self._first, 0)
+            self._samples, self._first = self._samples[old:], self._first + old
+
+    def read(self, start: int, size: int, sample_rate: int) -> Samples:
+        """Mono samples from position `start`, with silence where nothing was played."""
+        if sample_rate != self._converter.sample_rate:
+            self._converter, self._samples = AudioConverter(sample_rate), self._samples[:0]
+        while self._unread:
+            self._convert(*self._unread.popleft())
+        result = np.zeros(size, np.float32)
+        offset = start - self._first
+        known = self._samples[max(offset, 0) : max(offset + size, 0)]
+        result[max(-offset, 0) :][: len(known)] = known
+        return result
+
+    def _convert(self, due: float, audio: bytes, follows_gap: bool) -> None:
+        before = self._samples
+        if follows_gap or not len(before):
+            self._converter.reset()
+            position = round(due * self._converter.sample_rate)
+            if not len(before):
+                self._first = position
+            size = max(position - self._first, 0)
+            before = np.pad(before[:size], (0, max(size - len(before), 0)))
+        converted = to_samples(self._converter.convert(audio, *self._format))
+        self._samples = np.concatenate((before, converted))
+
+    def match(self, heard: Samples, sample_rate: int, now: float) -> Match:
+        """Look for `heard`, which ended `now`, in all that it could be the echo of."""
+        start = round((now - self.reach) * sample_rate) - len(heard)
+        size = round((self.reach + SLACK) * sample_rate) + len(heard)
+        match = _best_match(heard, self.read(start, size, sample_rate), sample_rate)
+        return match._replace(position=start + match.position)
+
+
+def _best_match(heard: Samples, played: Samples, rate: int) -> Match:
+    """Correlate the waveforms at every lag, each divided by what chance would give there.
+
+    Both spectra are flattened first. Otherwise a few harmonics decide, which two voices may share.
+    """
+    if not (played.any() and heard.any()):
+        return Match(0.0, 0, 0.0)
+    step = 1 << (len(played).bit_length() - 3)
+    size, lags = -(-len(played) // step) * step, len(played) - len(heard) + 1
+
+    def correlated(short: Samples, long: Samples) -> Samples:
+        product = np.fft.rfft(long, size) * np.fft.rfft(short, size).conj()
+        return np.fft.irfft(product, size)[:lags].astype(np.float32, copy=False)
+
+    flat_heard, flat_played = _flattened(heard, size, rate), _flattened(played, size, rate)
+    chance = correlated(np.square(flat_heard), np.square(flat_played))
+    chance += 0.02 * chance.max() + 1e-20
+    products = np.abs(correlated(flat_heard, flat_played))
+    lag = int((products / np.sqrt(chance)).argmax())
+    source = slice(lag, lag + len(heard))
+    energies = len(heard) ** 2 * power_of(flat_heard) * power_of(flat_played[source])
+    # The direct path, which is what matches, has a quarter or more of an echo's power.
+    share = min(4 * float(products[lag]) ** 2 / (energies + 1e-20), 1)
+    gain = share * power_of(heard) / (power_of(played[source]) + 1)
+    return Match(float(products[lag] / np.sqrt(chance[lag])), lag, gain)
+
+
+def _flattened(samples: Samples, size: int, rate: int) -> Samples:
+    # A cut edge is a click, which would match any other.
+    fade, faded = np.linspace(0, 1, rate // 250, dtype=np.float32), samples.copy()
+    faded[: len(fade)] *= fade
+    faded[-len(fade) :] *= fade[::-1]
+    spectrum, width = np.fft.rfft(faded, size), max(BAND * size // rate, 1)
+    first, count = LOWEST * size // rate, min(HIGHEST * size // rate, len(spectrum))
+    bands = spectrum[first : count - (count - first) % width].reshape(-1, width)
+    power = np.square(np.abs(bands)).mean(axis=1, keepdims=True)
+    flat = np.zeros_like(spectrum)
+    flat[first : first + bands.size] = (bands / np.sqrt(power + power.mean() / 1000 + 1)).ravel()
+    return np.fft.irfft(flat, size)[: len(samples)].astype(np.float32, copy=False)
