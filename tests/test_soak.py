@@ -54,7 +54,7 @@ AT_ONCE = 6
 # Whatever the size of the run. Tables and buffers come and go by about this much.
 SPARE_OBJECTS, SPARE_BYTES = 500, 100_000
 # The first call starts it, and it serves all the later ones.
-SHARED_TASKS = Counter(["pipeflow.audio.batch._Batch.run"])
+SHARED_TASKS = Counter(["pipeflow.audio.path._Batch.run"])
 
 LINES = ["What time is it?", "Look up my order.", "My number is", "Wait for it.", "Break it."]
 REPLY = "It is on its way. Is there anything else?"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 
 import trio
 
-from pipeflow.audio.echo import Played
+from pipeflow.audio.echo.played import Played
 from pipeflow.audio.filters import AudioFilter
 from pipeflow.audio.gate import Gate
 from pipeflow.audio.pcm import SAMPLE_WIDTH, check_format
@@ -124,7 +124,7 @@ class AudioPath:
         ended = now - len(waiting) / self._window_size * WINDOW_MS / 1000
         self._filter(gate.feed(audio, ended, vad is not None and vad.hears_speech))
         self.audio_at = now
-        if gate.has_sound:
+        if gate.is_open:
             self.sound_at = now
 
     def _filter(self, audio: bytes) -> None:

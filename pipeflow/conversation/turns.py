@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.repeats import Repeats
-from pipeflow.conversation.turn_clock import TurnClock
+from pipeflow.conversation.turn_clock import LATE_WORDS, TurnClock
 from pipeflow.conversation.turn_params import LLMUserAggregatorParams
 from pipeflow.conversation.turn_rules import IN_TURN, RULE_FOR, WITH_WORDS, A, Act, E, Event, S
 from pipeflow.conversation.word_order import WordOrder
@@ -41,6 +41,8 @@ LONGEST_HOLD = 15.0
 MOST_FALSE_ALARMS = 3
 # A sound that goes on this long after muting has ended is more than an echo's tail.
 OUTLASTS_MUTE = 0.7
+# Words that come sooner than this after a sound began are those of the sound before.
+QUICKEST_WORDS = 0.2
 # A draft with less of a head start than this isn't worth a request.
 LEAST_HEAD_START = 0.03
 # A timer that was set for a time may, in floating point, fire just short of it.
@@ -80,6 +82,7 @@ class TurnTaking:
         # The latest sound, whose words may come after it has been closed.
         self._was_over_speech = self._was_muted = False
         self._outlasted_its_turn = False
+        self._muted_words_until = -math.inf
         # The bot's reply.
         self._was_protected = False
         self._hold_ends = math.inf
@@ -176,6 +179,8 @@ class TurnTaking:
             )
             self._repeats.note_sound(begins_turn=self.state is S.IDLE)
             self._forget_verdict()
+            if self.state is S.MUTED:
+                self._muted_words_until = now + QUICKEST_WORDS
             self._take_sound(now)
         elif isinstance(frame, UserStoppedSpeakingFrame):
             self.last_sound_at, self._outlasted_its_turn = now, False
@@ -221,11 +226,13 @@ class TurnTaking:
                 return self._keep(self._order.take_spoken([], now))
             if not self._is_of_last_sound(now):
                 self._was_over_speech = self._floor.is_audible
-        has_no_words = isinstance(frame, TranscriptionFrame) and is_noise(text)
-        is_turn = not (has_no_words or self._is_feedback(text))
+        is_dropped = isinstance(frame, TranscriptionFrame) and (
+            is_noise(text) or now < self._muted_words_until
+        )
+        is_turn = not (is_dropped or self._is_feedback(text))
         if is_turn or not is_idle:
             self.clock.got_words(now)
-        if has_no_words:
+        if is_dropped:
             return self._keep(self._order.take_spoken([], now))
         self._keep_keys()
         self._undecided += self._order.take_spoken([frame], now)
@@ -242,9 +249,12 @@ class TurnTaking:
 
     def _is_muted(self, now: float) -> bool:
         """Words that come unannounced are judged by when they were said, if that can be told."""
+        floor, mute = self._floor, self._params.mute
         if self._is_of_last_sound(now):
             return self._was_muted
-        return self._floor.is_muted(self._params.mute)
+        if self._was_muted and now <= self.last_sound_at + LATE_WORDS:
+            return True
+        return floor.is_muted(mute) or ("bot" in mute and now < floor.changed_at + OUTLASTS_MUTE)
 
     def _is_feedback(self, text: str) -> bool:
         floor = self._floor

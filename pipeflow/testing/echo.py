@@ -71,7 +71,8 @@ class EchoingLine:
 
     def _add(self, name: str, samples: Samples, at: float) -> None:
         if not self._has_sound.is_set():
-            self._sent = round(trio.current_time() * SAMPLE_RATE)
+            # From a packet ago, since a line's level is learnt from its silence.
+            self._sent = round(trio.current_time() * SAMPLE_RATE) - PACKET
             self._has_sound.set()
         self._cut(name, at)
         gap = np.zeros(self._offset(at) - len(self._tracks[name]), np.float32)

@@ -18,7 +18,7 @@ SECONDS_PER_WORD = 0.5
 SOUNDING = 0.8  # the share of a word's time that is sound
 
 _LEVELS = np.array([4000, -4000], "<i2")
-_SIGNS = b"0" * 128 + b"1" * 128
+_FAINTEST = 100  # that a listener makes out
 # After the text and its length. It is too long for real audio to have by chance.
 _ENDING = bytes.fromhex("b38f1a64d2e5")
 _ENDING_BITS = f"{int.from_bytes(_ENDING):048b}".encode()
@@ -45,7 +45,8 @@ def sound_of(word: str, seconds: float, voice: str = "bot") -> bytes:
 
 def words_and_ends(audio: bytes) -> list[tuple[str, int]]:
     """Each word, and the byte at which its sound ends."""
-    bits, words, at = audio[1::2].translate(_SIGNS), [], 16
+    is_one = np.frombuffer(audio, "<i2", len(audio) // 2) < -_FAINTEST
+    bits, words, at = (is_one.view(np.uint8) + ord("0")).tobytes(), [], 16
     while (at := bits.find(_ENDING_BITS, at)) >= 0:
         size, text_ends = int(bits[at - 16 : at], 2), at - 16
         at += len(_ENDING_BITS)

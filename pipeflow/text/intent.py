@@ -21,7 +21,8 @@ _NOTE = re.compile(
 _NOISE = re.compile(
     r"(?i)cough|sneez|sniff|throat|laugh|sigh|breath|noise|m[uú]si|silen|blank|inaudi|applau"
 )
-_MASK = re.compile(r"[*#•█]{2}")
+# What stands for words that were taken out.
+_MASK = re.compile(r"(?i)[*#•█]{3}|redact")
 _WITHOUT_PUNCTUATION = re.compile(r"(?s)\w(?:.*\w)?")
 _QUESTION_MARKS = "?？؟"
 _REQUEST = re.compile(
@@ -30,6 +31,7 @@ _REQUEST = re.compile(
                               | you (?: \s (?: (?: need \s )? to | can | may | must ) )? ) \s )
     (?: say | confirm | answer | reply | respond | repeat | choose | select | pick | press | state
       | (?: tell | give ) \s (?: me | us ) | let \s (?: me | us ) \s know ) \b
+    | (?: ^ | [.!,;:] \s* | \b and \s ) (?: for | to | if ) \s [^.!,]{1,60} \s (?: say | press ) \s
     | \b (?: say | answer | reply | respond ) (?: ing | \s with )? \W+ (?: yes | ok | okay | no ) \b
     | \b (?: need | for ) \s (?: an? | your ) \s (?: yes | ok | okay | approval | consent | go-ahead
                                                   | confirmation (?! \s (?: code | number ) ) ) \b
@@ -55,12 +57,12 @@ def is_short_answer(text: str) -> bool:
 
 def has_words(transcript: str) -> bool:
     """Whether a transcriber wrote anything but notes and punctuation."""
-    return any(map(str.isalnum, _NOTE.sub("", transcript)))
+    return any(map(str.isalnum, _NOTE.sub("", transcript))) or bool(_MASK.search(transcript))
 
 
 def is_noise(text: str) -> bool:
-    """`not has_words`, for text that a redactor may have made "[card number]" or "****"."""
-    if has_words(text) or _MASK.search(text):
+    """`not has_words`, for text that a redactor may have made "[card number]"."""
+    if has_words(text):
         return False
     return bool(_NOISE.search(text)) or not any(map(str.isalnum, text))
 

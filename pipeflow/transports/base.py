@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import trio
 from attrs import define, field
 
-from pipeflow.audio.echo import Played
+from pipeflow.audio.echo.played import Played
 from pipeflow.audio.filters import Filters, made_filters
 from pipeflow.frames import EndFrame
 from pipeflow.runtime.events import EventEmitter

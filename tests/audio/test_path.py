@@ -124,4 +124,4 @@ async def test_audio_that_stops_in_the_middle_of_speech_ends_it(jfk, autojump_cl
     with wave.open(str(jfk)) as file:
         transport.hear(file.readframes(16000), 16000)
     run = await run_frames(transport.input(), [Pause(9)])
-    assert run.downpath.times_of(UserStoppedSpeakingFrame) == [pytest.approx(4, abs=0.1)]
+    assert run.downstream.times_of(UserStoppedSpeakingFrame) == [pytest.approx(2, abs=0.1)]

@@ -262,7 +262,9 @@ async def test_the_call_ends_once_all_has_been_heard(quietly):
 @pytest.mark.parametrize(
     ("sound", "heard"), [("words", ["Bye."]), ("cough", ["Bye."]), ("nothing", [])]
 )
-async def test_ending_lets_a_caller_finish_but_does_not_wait_for_ever(sound, heard):
+async def test_a_turn_while_the_tool_runs_keeps_the_call_going_and_a_mere_sound_does_not(
+    sound, heard
+):
     async def script(caller):
         await caller.type("Go")
         await caller.wait(1)
@@ -277,7 +279,7 @@ async def test_ending_lets_a_caller_finish_but_does_not_wait_for_ever(sound, hea
 
     llm = ScriptedLLM([ToolCall("leave", {"after": 2}), "Bye."])
     call = await simulate_call(make_agent(llm, tools=[leave]), script)
-    assert (call.heard, call.end_reason) == (heard, "done")
+    assert (call.heard, call.end_reason) == (heard, "hang_up" if sound == "words" else "done")
 
 
 async def refund():

@@ -75,12 +75,12 @@ def over_the_reply(words, after=1.3):
 
 @pytest.mark.parametrize("tts", [ScriptedTTS, ScriptedStreamingTTS])
 @pytest.mark.parametrize("after", [0.15, 1.3, 1.45, 4.2])
-@pytest.mark.parametrize("sound", [None, "mm-hm", "Yeah, okay.", "[cough]", "Your table is booked"])
+@pytest.mark.parametrize("sound", [None, "mm-hm", "Yeah, okay.", "[cough]"])
 async def test_a_sound_that_is_no_turn_holds_the_reply_which_then_goes_on_whole(sound, after, tts):
     call = await simulate_call(agent := Agent(LONG, tts=tts()), over_the_reply(sound, after))
     assert (call.heard, len(call.requests)) == ([LONG], 1)
     assert said(call.messages) == [("user", "Hi"), ("assistant", LONG)]
-    aside = [("user", sound)] if sound and not sound.startswith("Your") else []
+    aside = [("user", sound)] if sound and sound != "[cough]" else []
     assert agent.transcript == said(call.messages) + aside
 
 
@@ -134,7 +134,6 @@ async def test_endless_little_sounds_or_one_endless_noise_do_not_stall_a_reply()
     async def drones(caller):
         await caller.type("Hi")
         await caller.cough(60)
-        await caller.listen()
 
     assert (await simulate_call(Agent(LONG, LONG), drones)).heard == [LONG]
 

@@ -105,9 +105,10 @@ async def test_f6_a_turn_that_a_redactor_left_in_brackets_is_a_turn(make_scene):
     assert (await make_scene(["Sure."]).play(*speech(0, 1, "[card number]"))).heard == ["Sure."]
 
 
-async def test_f17_an_echo_that_is_transcribed_after_the_reply_is_no_turn(make_scene):
-    await (scene := make_scene()).play((0, TTSSpeakFrame(SHIPPED)), (2.2, Final(SHIPPED)))
-    assert scene.context == scene.transcript == [("assistant", SHIPPED)]
+async def test_f17_the_bots_words_said_back_straight_after_it_are_a_turn(make_scene):
+    await (scene := make_scene(["Yes."])).play((0, TTSSpeakFrame(SHIPPED)), (2.2, Final(SHIPPED)))
+    assert scene.context == scene.transcript
+    assert scene.context[1:] == [("user", SHIPPED), ("assistant", "Yes.")]
 
 
 async def test_f17_an_answer_straight_after_a_muted_echo_is_a_turn(make_scene):

@@ -52,9 +52,9 @@ def laid_out(seconds, *sounds):
     return track
 
 
-def spoken(text):
+def spoken(text, voice="bot"):
     gap = speech.silence(0.1)
-    audio = b"".join(speech.sound_of(word, 0.4) + gap for word in speech.words_of(text))
+    audio = b"".join(speech.sound_of(word, 0.4, voice) + gap for word in speech.words_of(text))
     return np.frombuffer(audio, "<i2")
 
 
@@ -142,7 +142,7 @@ async def test_a_call_is_recorded_sample_for_sample_and_a_cut_reply_stops_where_
     left, right = channels(path)
     assert call.heard == ["We open", "Goodbye."]
     # Each question takes 0.9 s. Its end is noticed 0.2 s later, and answered 0.3 s after that.
-    questions = (1, spoken("Your hours?")), (3.3, spoken("Never mind."))
+    questions = (1, spoken("Your hours?", "caller")), (3.3, spoken("Never mind.", "caller"))
     replies = (2.4, spoken("We open at nine.")[:RATE]), (4.7, spoken("Goodbye."))
     assert np.array_equal(left, laid_out(call.duration, *questions))
     assert np.array_equal(right, laid_out(call.duration, *replies))
@@ -151,7 +151,7 @@ async def test_a_call_is_recorded_sample_for_sample_and_a_cut_reply_stops_where_
 async def test_a_long_utterance_that_arrives_in_one_piece_is_where_it_was_said(path):
     text = "and so on " * 15
     call = await simulate_call(agent_with(RecordingObserver(path)), [text])
-    assert np.array_equal(channels(path)[0], laid_out(call.duration, (0, spoken(text))))
+    assert np.array_equal(channels(path)[0], laid_out(call.duration, (0, spoken(text, "caller"))))
 
 
 async def test_the_carriers_delay_moves_the_reply_and_its_cut(path):

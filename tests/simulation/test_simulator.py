@@ -5,6 +5,7 @@ import trio
 from any_agent import check
 
 from pipeflow import FrameProcessor, LLMContextAggregatorPair, TranscriptionFrame, open_pipeline
+from pipeflow.audio.echo.remover import EchoRemover
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.rounds import RunningCall
 from pipeflow.conversation.user import LLMUserAggregator
@@ -97,6 +98,7 @@ BREAKS = {
     "counts sent audio as heard": ("P[59]", counts_sent_audio_as_heard),
     "repeats words on resuming": ("P9", resumes_from_the_start_of_the_sentence),
     "loses tool results": ("P9", lambda patch: patch(RunningCall, "store", lambda *_: None)),
+    "lets echo through": ("P9", lambda patch: patch(EchoRemover, "search", lambda *_, **__: 0)),
     "answers twice": ("P9", answers_twice),
 }
 

@@ -9,6 +9,7 @@ from pipeflow.services.llm import LLMService
 from pipeflow.services.stt import STTService
 from pipeflow.services.tts import TTSService
 from pipeflow.testing import (
+    Echo,
     ScriptedLLM,
     ScriptedSTT,
     ScriptedTTS,
@@ -134,3 +135,16 @@ async def test_an_agent_that_fails_hangs_or_ignores_its_transport_is_reported():
         await simulate_call(hangs, [])
     with pytest.raises(AssertionError, match="without running"):
         await simulate_call(ignores, [])
+
+
+@pytest.mark.parametrize("is_removed", [True, False])
+async def test_an_echoing_line_sends_back_sound_that_only_the_audio_path_stops(is_removed):
+    async def agent(transport):
+        if not is_removed:
+            transport.input().audio_path.played = None
+        llm = ScriptedLLM(lambda _: "Sure.")
+        await make_agent(llm, greeting="Welcome to the garden shop.")(transport)
+
+    call = await simulate_call(agent, lambda caller: caller.wait(5), echo=Echo(delay=0.5))
+    assert call.messages[0]["role"] == "assistant"
+    assert [each["content"] for each in call.messages[1:2]] == ([] if is_removed else ["Welcome"])

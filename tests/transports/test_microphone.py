@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 import trio
+from sounds import PERSON
 
 from pipeflow.services.local import PiperTTSService
 from pipeflow.services.local.models import Whisper
@@ -147,11 +148,35 @@ def test_by_default_the_bot_does_not_hear_its_own_echo(room):
     assert greet_with_echo(room) == [{"role": "assistant", "content": GREETING}]
 
 
-def test_with_headphones_the_microphone_interrupts_a_reply(room):
+def test_with_headphones_there_is_no_check_for_echo(room):
     messages = greet_with_echo(room, headphones=True)
     said = "".join(each["content"] for each in messages if each["role"] == "assistant")
     assert GREETING.startswith(said)
     assert "today" not in said
+
+
+def test_talk_can_be_interrupted_over_a_loudspeaker(room, folder):
+    """The speaker's output is looped into the microphone, where the caller speaks too."""
+    question, objection = folder / "question.wav", folder / "objection.wav"
+    words = "Name the twelve months of the year.", "What is the capital of France?"
+    for text, path in zip(words, (question, objection), strict=True):
+        trio.run(speak_to_file, PiperTTSService(PERSON, repeatable=True), text, path)
+    loop = ["pactl", "load-module", "module-loopback", "source=speaker.monitor", "sink=mouth"]
+    subprocess.run([*loop, "latency_msec=100", "adjust_time=0"], env=room, check=True)
+    record = ["parec", "-d", "speaker.monitor", "--rate=8000", "--channels=1", "--latency-msec=20"]
+    with listening(room) as talk, running(record, env=room, stdout=subprocess.PIPE) as speaker:
+        subprocess.run(["paplay", "-d", "mouth", question], env=room, check=True)
+        while not any(speaker.stdout.read(320)):
+            assert talk.poll() is None
+        speaker.stdout.read(2 * 16_000)  # two seconds of the reply, and of its echo
+        speaker.kill()
+        subprocess.run(["paplay", "-d", "mouth", objection], env=room, check=True)
+        printed = (line for line in talk.stdout if not line.startswith("time:"))
+        lines = [next(printed).strip() for _ in range(4)]
+    assert re.fullmatch(r"(?i)user: name the (12|twelve) months of the year\W*", lines[0])
+    assert re.fullmatch(r"assistant: .+ \[interrupted\]", lines[1])
+    assert re.fullmatch(r"(?i)user: what\W+is the capital of france\W*", lines[2])
+    assert re.fullmatch(r"assistant: .*Paris[^\[]*", lines[3])
 
 
 def test_no_device_gives_one_line(no_devices):

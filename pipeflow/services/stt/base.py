@@ -52,7 +52,10 @@ class BaseSTTService(Service):
         self._vocabulary = list(terms)
 
     async def push_transcript(self, text: str, *, final: bool = True) -> None:
-        """A note such as "[music]" goes no further: later, it could be a redactor's work."""
-        if has_words(text := text.strip()):
+        if self._has_words(text := text.strip()):
             frame = TranscriptionFrame(text) if final else InterimTranscriptionFrame(text)
             await self.push_frame(frame)
+
+    def _has_words(self, transcript: str) -> bool:
+        """A note such as "[music]" must stop here: later on, it could be a redactor's work."""
+        return has_words(transcript)

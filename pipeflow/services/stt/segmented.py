@@ -18,7 +18,6 @@ from pipeflow.frames import (
 )
 from pipeflow.services.requests import Request, Results
 from pipeflow.services.stt.base import HEARING, BaseSTTService
-from pipeflow.text.intent import has_words
 
 MAX_WAITING_UTTERANCES = 100
 
@@ -70,7 +69,7 @@ class SegmentedSTTService(BaseSTTService):
             went_well = await self._consume(request)
             text = "".join(request.results) if went_well else ""
             await self.push_transcript(text)
-            await self.push_frame(STTStoppedFrame(had_words=has_words(text)))
+            await self.push_frame(STTStoppedFrame(had_words=self._has_words(text)))
             if not (went_well or self._is_speaking or self.is_ending or len(self._utterances) > 1):
                 await self._apologize()
             self._utterances.popleft()

@@ -28,7 +28,6 @@ from pipeflow.frames import (
 from pipeflow.services.requests import NoAnswerError, ServiceError
 from pipeflow.services.stt.backlog import Backlog, Signal
 from pipeflow.services.stt.base import HEARING, BaseSTTService
-from pipeflow.text import intent
 
 Audio = trio.MemoryReceiveChannel[bytes | Signal]
 
@@ -70,7 +69,7 @@ class STTService(BaseSTTService):
 
         Without that, it covers all that has been read.
         """
-        self._stage._note_transcript(intent.has_words(text), final, until)
+        self._stage._note_transcript(self._has_words(text), final, until)
         await super().push_transcript(text, final=final)
 
     def _note_transcript(self, has_words: bool, final: bool, until: float | None) -> None:

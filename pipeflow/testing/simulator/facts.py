@@ -52,9 +52,11 @@ class Facts:
     story: list[str] = field(factory=list)
     # When each of the caller's words began, and those that STT or the keyboard delivered.
     said_at: dict[str, float] = field(factory=dict)
+    sounds: list[tuple[float, float]] = field(factory=list)  # each that they made: from, until
     delivered: list[str] = field(factory=list)
     typed: set[str] = field(factory=set)
     sent_twice: set[str] = field(factory=set)
+    echo_delay: float = 0.0
     # Each word whose sound reached the caller's ear, and when it ended.
     heard: list[tuple[str, float]] = field(factory=list)
     responses: list[Response] = field(factory=list)

@@ -148,7 +148,7 @@ def _heard(facts: Facts, name: str, record: Record, is_drained: bool) -> Problem
 
 def _said(facts: Facts, name: str, record: Record, must_be_whole: bool) -> Problems:
     theirs = [word for role, text in record if role == "user" for word in words_of(text)]
-    if echoed := {word for word, _ in facts.heard}.intersection(theirs):
+    if echoed := _echoed_alone(facts).intersection(theirs):
         yield f"P9: the {name} has the bot's {sorted(echoed)} as the caller's"
     stored = callers(theirs)
     extra = [
@@ -162,6 +162,13 @@ def _said(facts: Facts, name: str, record: Record, must_be_whole: bool) -> Probl
         numbers = [int(w[1:]) for w in dict.fromkeys(stored) if (w in facts.typed) is is_typed]
         if numbers != sorted(numbers):
             yield f"P9: the {name} has the caller's words out of order: {stored}"
+
+
+def _echoed_alone(facts: Facts) -> set[str]:
+    """An echo that is first heard under the caller's own voice may be too faint to recognise."""
+    ends = [(word, at + facts.echo_delay) for word, at in facts.heard]
+    covered = {word for word, at in ends if any(a < at < b + 0.5 for a, b in facts.sounds)}
+    return {word for word, _ in ends} - covered
 
 
 def _sequence(facts: Facts, name: str, record: Record) -> Problems:

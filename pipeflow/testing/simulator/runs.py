@@ -92,6 +92,7 @@ def _any_line(facts: Facts) -> EchoingLine | None:
     if not facts.chance(0.1):  # taking out an echo costs more than the rest of a call
         return None
     echo = Echo(facts.random.choice([0, 0.06, 0.25, 0.75]), facts.random.choice([0.05, 0.3]))
+    facts.echo_delay = echo.delay
     facts.note(f"the line has {echo}")
     return EchoingLine(echo)
 

@@ -61,7 +61,14 @@ class AnyScript:
     async def _say(self) -> None:
         text = " ".join(self._words(4) + ["and"] * self._facts.chance(0.1))
         self._facts.note(f"the caller says {text!r}")
-        await self._caller.say(text)
+        await self._sound(partial(self._caller.say, text))
+
+    async def _sound(self, make: Callable[[], Awaitable[None]]) -> None:
+        began = trio.current_time()
+        try:
+            await make()
+        finally:
+            self._facts.sounds.append((began, trio.current_time()))
 
     async def _type(self) -> None:
         words = self._words(3)
@@ -81,9 +88,9 @@ class AnyScript:
         noise = facts.random.choice(["", "", "mm-hm", "okay"])
         facts.note(f"the caller makes a noise {noise!r}")
         if noise:
-            await self._caller.say(noise)
+            await self._sound(partial(self._caller.say, noise))
         else:
-            await self._caller.cough(facts.random.choice([0.2, 0.2, 1, 20]))
+            await self._sound(partial(self._caller.cough, facts.random.choice([0.2, 0.2, 1, 20])))
 
     async def _app_acts(self) -> None:
         facts, pipeline = self._facts, self._caller.pipeline
@@ -105,6 +112,6 @@ class AnyScript:
         for _ in range(facts.random.choice([0, 0, 1, 2])):  # none of which may cost the answer
             await facts.take_one_of(*GAPS)
             facts.note("the caller coughs")
-            await self._while_connected(self._caller.cough)
+            await self._while_connected(partial(self._sound, self._caller.cough))
         await trio.sleep(PLENTY)
         facts.last_question = question if self._caller.is_connected else ""

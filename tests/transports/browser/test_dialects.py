@@ -127,12 +127,13 @@ async def test_guesses_pass_a_stage_that_keeps_text_and_no_aggregator_is_needed(
 @pytest.mark.parametrize(
     ("words", "last_shown", "requests"),
     [
-        ("Your table is booked", ("", False), 1),
+        ("[cough]", ("", False), 1),
+        ("Your table is booked", ("Your table is booked", True), 2),
         ("Mm-hm", ("Mm-hm", True), 1),
         ("Make it Monday", ("Make it Monday", True), 2),
     ],
 )
-async def test_an_echo_is_not_captioned_and_its_guess_is_taken_back(
+async def test_a_noise_is_not_captioned_and_its_guess_is_taken_back(
     words, last_shown, requests, autojump_clock
 ):
     sound = UserStartedSpeakingFrame(), InterimTranscriptionFrame("Hmm"), UserStoppedSpeakingFrame()

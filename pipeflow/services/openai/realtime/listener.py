@@ -72,6 +72,9 @@ class RealtimeListener(SegmentedSTTService):
             await self.push_error("the caller's speech was not transcribed")
         return words
 
+    def _has_words(self, transcript: str) -> bool:
+        return transcript == UNTRANSCRIBED or super()._has_words(transcript)
+
     def prompt_for(self, context: LLMContext) -> Prompt:
         prompt = Prompt.of(context)
         prompt.give_voice(UNTRANSCRIBED, self._untranscribed)

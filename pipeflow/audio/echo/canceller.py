@@ -8,7 +8,7 @@ and can say how much echo is probably left.
 
 import numpy as np
 
-from pipeflow.audio.echo import Match, Played
+from pipeflow.audio.echo.played import Match, Played
 from pipeflow.audio.pcm import Samples, power_of
 
 # The windows of an echo's tail that are predicted, and how much of the first precedes its peak.
@@ -16,7 +16,7 @@ PARTITIONS, BEFORE_PEAK = 6, 1 / 4
 # Echo above 8 kHz is left, so that a high sample rate costs little more.
 MOST_BINS = 513
 # The share of the echo's power that is expected in each partition, before anything is known.
-_SHAPE = 0.5 ** np.arange(PARTITIONS)[:, None]
+_SHAPE = 0.5 ** np.arange(1, PARTITIONS + 1)[:, None]
 # How much of itself the echo's path may change by in a window.
 DRIFT = 0.002
 # What no linear filter predicts, such as clipping, as a share of the echo: at first, and at least.
@@ -37,9 +37,18 @@ class EchoCanceller:
         self._spectra = np.zeros((PARTITIONS, bins), np.complex128)
         self._noise = np.zeros(bins)
         self._position = self._tried = 0
+        self._peak = int(size * BEFORE_PEAK)
         self._removed = 0.0
         self.is_needed = True
         self._leak, self._loudness = FIRST_LEAK, 0.0
+
+    def is_aligned(self, match: Match, windows: int) -> bool:
+        """Whether `match`, of the latest `windows`, is of the delay that is being followed."""
+        followed = self._position - windows * self._size - self._peak
+        return abs(match.position - followed) <= self._rate // 16_000
+
+    def doubt_more(self, gain: float) -> None:
+        self._doubt = np.maximum(self._doubt, gain * _SHAPE)
 
     def align(self, match: Match) -> None:
         """The next window begins with the echo of `match.position`. Learn afresh from there.
@@ -47,20 +56,17 @@ class EchoCanceller:
         What is known of the colouring is kept, since a delay often moves while the room stays.
         """
         size = self._size
-        if self._filter.any():
-            taps = np.fft.irfft(self._filter, 2 * size)[:, :size]
-            peak = int(np.abs(taps[0]).argmax())
-        else:
-            peak = int(size * BEFORE_PEAK)
-        self._position, self._tried, self._removed = match.position + peak, 0, 0.0
-        self._doubt = np.maximum(self._doubt, match.gain * _SHAPE)
+        if self._filter.any():  # clocks that drift apart move it
+            self._peak = int(np.abs(np.fft.irfft(self._filter[0], 2 * size)[:size]).argmax())
+        self._position, self._tried, self._removed = match.position + self._peak, 0, 0.0
+        self.doubt_more(match.gain)
         self._noise[:] = 0
         for back in range(PARTITIONS):
             self._spectra[back] = self._spectrum(
                 self._reference(self._position - size * (back + 1))
             )
 
-    def cancel(self, heard: Samples) -> tuple[Samples, float]:
+    def cancel(self, heard: Samples, *, has_caller: bool) -> tuple[Samples, float]:
         """The next window without its echo, and the power of the echo that may be left in it."""
         size, spectra = self._size, self._spectra
         reference = self._reference(self._position)
@@ -75,11 +81,10 @@ class EchoCanceller:
         unknown = self._learn(rest)
         before, after, predicted = power_of(heard), power_of(rest), power_of(echo)
         self._loudness = max(self._loudness, predicted)
-        if unknown < after < self._loudness:  # any more than the echo itself is the caller
-            is_more = after > self._leak * self._loudness
-            self._leak = min(max(self._leak * (1.25 if is_more else 0.95), LEAST_LEAK), 1)
-        elif after <= unknown:
+        if after <= max(unknown, self._leak * self._loudness):
             self._leak = max(self._leak * 0.95, LEAST_LEAK)
+        elif after < self._loudness and not has_caller:
+            self._leak = min(self._leak * 1.25, 1)
         if power_of(reference) > _SPEECH:
             self._tried, self._removed = self._tried + 1, self._removed + before - after
         if self._tried == TRIAL:

@@ -1,4 +1,4 @@
-"""Recognises echo: keeps what the bot has played, and looks for it in the caller's audio."""
+"""Keeps what the bot has played, and looks for it in the caller's audio."""
 
 import math
 from collections import deque
@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pipeflow.audio.convert import AudioConverter
 from pipeflow.audio.pcm import SAMPLE_WIDTH, Samples, power_of, to_samples
+from pipeflow.audio.vad import NARROWBAND
 
 # How long after a sound was heard its echo may come, and how far off our idea of both may be.
 LONGEST_ECHO, SLACK = 0.8, 0.1
@@ -26,7 +28,8 @@ class Match(NamedTuple):
     # In standard deviations of chance. Two voices reach 4, and seldom 6; an echo gives 6 to 20.
     likeness: float
     position: int
-    # The echo's power, as a share of what was played.
+    # The echo's power, as a share of what was heard, and of what was played.
+    share: float
     gain: float
 
 
@@ -50,6 +53,10 @@ class Played:
     @property
     def latency(self) -> float:
         return min(self._latency(), MOST_LATENCY)
+
+    @property
+    def heard_until(self) -> float:
+        return self.until + self.latency
 
     @property
     def reach(self) -> float:
@@ -123,7 +130,7 @@ def _best_match(heard: Samples, played: Samples, rate: int) -> Match:
     Both spectra are flattened first. Otherwise a few harmonics decide, which two voices may share.
     """
     if not (played.any() and heard.any()):
-        return Match(0.0, 0, 0.0)
+        return Match(0.0, 0, 0.0, 0.0)
     step = 1 << (len(played).bit_length() - 3)
     size, lags = -(-len(played) // step) * step, len(played) - len(heard) + 1
 
@@ -133,15 +140,24 @@ def _best_match(heard: Samples, played: Samples, rate: int) -> Match:
 
     flat_heard, flat_played = _flattened(heard, size, rate), _flattened(played, size, rate)
     chance = correlated(np.square(flat_heard), np.square(flat_played))
-    chance += 0.02 * chance.max() + 1e-20
+    # At a higher rate than the band needs, neighbouring samples say the same thing.
+    chance = (chance + 0.02 * chance.max() + 1e-20) * max(rate / NARROWBAND, 1)
     products = np.abs(correlated(flat_heard, flat_played))
     lag = int((products / np.sqrt(chance)).argmax())
-    source = slice(lag, lag + len(heard))
-    energies = len(heard) ** 2 * power_of(flat_heard) * power_of(flat_played[source])
-    # The direct path, which is what matches, has a quarter or more of an echo's power.
-    share = min(4 * float(products[lag]) ** 2 / (energies + 1e-20), 1)
-    gain = share * power_of(heard) / (power_of(played[source]) + 1)
-    return Match(float(products[lag] / np.sqrt(chance[lag])), lag, gain)
+    source = played[lag : lag + len(heard)]
+    gain = _gain(heard, source, rate)
+    share = min(gain * power_of(source) / power_of(heard), 1)
+    return Match(float(products[lag] / np.sqrt(chance[lag])), lag, share, gain)
+
+
+def _gain(heard: Samples, source: Samples, rate: int) -> float:
+    """The typical ratio where `source` is strong. Another voice is mostly strong elsewhere."""
+    size = rate // 32
+    frames = sliding_window_view(np.stack((heard, source)), size, axis=1)[:, :: size // 2]
+    powers, weights = np.square(np.abs(np.fft.rfft(frames * np.hanning(size)))).reshape(2, -1)
+    order = np.argsort(ratios := powers / (weights + 1))
+    totals = np.sqrt(weights[order]).cumsum()
+    return 2 * float(ratios[order[np.searchsorted(totals, totals[-1] / 2)]])
 
 
 def _flattened(samples: Samples, size: int, rate: int) -> Samples:

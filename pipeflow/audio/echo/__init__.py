@@ -1,0 +1,1 @@
+"""Recognises the bot's own audio in the caller's, and takes it out."""
