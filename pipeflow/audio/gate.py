@@ -93,7 +93,8 @@ class Gate:
         """No more audio is coming for now. What is in doubt is the caller's."""
         is_muted = not self._sound and self._holds_masked
         passed = self._release() + self._rest
-        return self._not_yet_passed(bytes(len(passed)) if is_muted else passed, len(self._rest))
+        passed = self._levels.comfort_noise(len(passed)) if is_muted else passed
+        return self._not_yet_passed(passed, len(self._rest))
 
     def _not_yet_passed(self, audio: bytes, ahead: int) -> bytes:
         skipped = self._ahead
@@ -153,7 +154,7 @@ class Gate:
             return self._release()
         count = max(len(self._held) - LEAD_IN, 0)
         del self._held[:count]
-        return bytes(count * self._size)
+        return self._levels.comfort_noise(count * self._size)
 
     def _forget_sound(self) -> None:
         self._sound, self.is_open = None, False

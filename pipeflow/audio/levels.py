@@ -28,7 +28,9 @@ CALLER_FALL = _ratio(-1.5)
 ABOVE_BACKGROUND, FAR_ABOVE_BACKGROUND = _ratio(3), _ratio(9)
 # Those peaks are slowly forgotten, and wholly once nothing has come near them for two seconds.
 BACKGROUND_FALL, NEAR_BACKGROUND, BACKGROUND_WINDOWS = _ratio(-0.01), _ratio(-15), 64
+LOUDEST_COMFORT = _ratio(-62) * FULL_SCALE**2
 
+_HISS = np.random.default_rng(0).standard_normal(1 << 14, np.float32).clip(-3, 3)
 _RATE, _FRAME, _ORDER = 8000, 256, 10
 _BANDS = (10, 48, 96, 160)  # from 150, 750, 1,500 and 2,500 Hz
 
@@ -38,7 +40,7 @@ class Levels:
         # The peaks of each. They are zero until the caller has spoken, and with no distant voices.
         self.caller = self.background = 0.0
         self._noise = self._latest_noise = math.inf
-        self._count = self._background_left = 0
+        self._count = self._background_left = self._hiss_at = 0
 
     def note(self, power: float) -> None:
         if power < self._latest_noise:
@@ -63,6 +65,12 @@ class Levels:
         if not self.background:
             return noise
         return max(noise, min(self.background * ABOVE_BACKGROUND, self.caller * SOFT * 2))
+
+    def comfort_noise(self, size: int) -> bytes:
+        """To stand for `size` muted bytes. Whisper misses more words amid total silence."""
+        samples = _HISS.take(np.arange(self._hiss_at, self._hiss_at + size // 2), mode="wrap")
+        self._hiss_at = (self._hiss_at + len(samples)) % len(_HISS)
+        return to_pcm(samples * math.sqrt(min(self._noise, LOUDEST_COMFORT)))
 
     def is_soft(self, peak: float) -> bool:
         is_far_above = 0 < self.background * FAR_ABOVE_BACKGROUND < peak

@@ -76,7 +76,7 @@ def test_a_line_whose_echo_has_gone_is_left_as_it_is_again():
     line = mixed(17, (1.2, echo_of(bot, -15)[:16000]))
     heard, since = Heard(line, bot, 1), 2 * 8000 * 14
     assert (heard.starts, heard.audio[since:]) == ([], heard.sent[since:])
-    assert not heard.samples[12000:24000].any()
+    assert heard.samples[12000:24000].std() < 30
 
 
 @pytest.mark.parametrize("softer", [8, 14, 20])
@@ -103,7 +103,7 @@ def test_a_television_is_muted_and_the_caller_is_heard_over_it(since):
     words = (0.5, spoken(QUESTION, PERSON)), (14, spoken(OBJECTION, PERSON) / 2)
     heard = Heard(mixed(18, (since, television), *words), spoken(REPLY)[::-1], 3.2)
     assert [round(each) for each in heard.starts if each > 4] == [14]
-    assert not heard.samples[5 * 8000 : 13 * 8000].any()
+    assert np.abs(heard.samples[5 * 8000 : 13 * 8000]).max() < 100
 
 
 def test_noise_and_tones_of_any_kind_upset_nothing():

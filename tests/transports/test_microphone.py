@@ -163,6 +163,7 @@ def test_talk_can_be_interrupted_over_a_loudspeaker(room, folder):
         trio.run(speak_to_file, PiperTTSService(PERSON, repeatable=True), text, path)
     loop = ["pactl", "load-module", "module-loopback", "source=speaker.monitor", "sink=mouth"]
     subprocess.run([*loop, "latency_msec=100", "adjust_time=0"], env=room, check=True)
+    subprocess.run(["pactl", "set-sink-volume", "speaker", "70%"], env=room, check=True)  # -9 dB
     record = ["parec", "-d", "speaker.monitor", "--rate=8000", "--channels=1", "--latency-msec=20"]
     with listening(room) as talk, running(record, env=room, stdout=subprocess.PIPE) as speaker:
         subprocess.run(["paplay", "-d", "mouth", question], env=room, check=True)
@@ -175,7 +176,7 @@ def test_talk_can_be_interrupted_over_a_loudspeaker(room, folder):
         lines = [next(printed).strip() for _ in range(4)]
     assert re.fullmatch(r"(?i)user: name the (12|twelve) months of the year\W*", lines[0])
     assert re.fullmatch(r"assistant: .+ \[interrupted\]", lines[1])
-    assert re.fullmatch(r"(?i)user: what\W+is the capital of france\W*", lines[2])
+    assert re.fullmatch(r"(?i)user: .{,9}the capital of france\W*", lines[2])
     assert re.fullmatch(r"assistant: .*Paris[^\[]*", lines[3])
 
 

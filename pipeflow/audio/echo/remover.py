@@ -58,8 +58,10 @@ class EchoRemover:
             aim = self.played.match(raw, self._rate, now)
             if aim.likeness < KNOWN_ECHO or self.canceller.is_aligned(aim, len(windows)):
                 self.canceller.doubt_more(match.gain / 2)
+                # If all of the line is like what was played, then so is all that is left of it.
+                share = 1 if aim.share == 1 and aim.likeness >= NEW_ECHO else match.share
                 for each in windows:
-                    each.echo = max(each.echo, each.power * match.share / 2)
+                    each.echo = max(each.echo, each.power * share / 2)
                 return match.likeness
         self.canceller.align(aim)
         for each in windows:
