@@ -12,6 +12,7 @@ from attrs import define, field
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.hearing import Checkpoint, ReplyOutput
 from pipeflow.frames import Frame, ReplyEndFrame, TextFrame
+from pipeflow.frames.messages import Message
 from pipeflow.runtime.processor import FrameProcessor
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 Mute = Literal["greeting", "tools", "bot"]
 
 WORDS_KEPT = 400
+# How many of the latest messages are likely to change.
+REWRITTEN = 4
 # Seconds from its end at which a reply is on its last words.
 LAST_WORDS = 1.2
 
@@ -33,10 +36,9 @@ class Draft:
     on_discard: list[Callable[[], object]] = field(factory=list)
     _asked: object = None
 
-    def note_request(self, context: LLMContext) -> None:
+    def note_request(self, snapshot: list[Message], context: LLMContext) -> None:
         if self._asked is None:
-            messages = list(map(dict.copy, context.messages))
-            self._asked = messages, list(context.tools), dict(context.settings)
+            self._asked = snapshot, list(context.tools), dict(context.settings)
 
     def still_fits(self, context: LLMContext) -> bool:
         return self._asked in (None, (context.messages, context.tools, context.settings))
@@ -59,6 +61,7 @@ class Floor:
         self._holders: set[object] = set()
         self._released = trio.Event()
         self._notices = 0
+        self._snapshot: list[Message] = []
         self._heard: deque[str] = deque(maxlen=WORDS_KEPT)
         # The user aggregators that hear the caller speaking now.
         self._hearers: set[object] = set()
@@ -109,6 +112,17 @@ class Floor:
             return False
         makers = takewhile(lambda each: each is not self.output, self._repliers)
         return self._pipeline.is_quiet(makers)
+
+    def snapshot(self, context: LLMContext) -> list[Message]:
+        """The messages as they are now: results and late words are written into them in place.
+
+        It shares its older copies with the one before, so a long call costs little more.
+        """
+        messages, kept = context.messages, self._snapshot[:-REWRITTEN]
+        if kept != messages[: len(kept)]:
+            kept = []
+        self._snapshot = kept + [dict(each) for each in messages[len(kept) :]]
+        return list(self._snapshot)
 
     def is_muted(self, during: Collection[Mute]) -> bool:
         is_greeting = not (self.turns or self.replies_ended)

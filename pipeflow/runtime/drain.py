@@ -20,6 +20,7 @@ class Drain:
     def __init__(self, run: "Run", frame: EndFrame) -> None:
         self._run = run
         self._frame = frame
+        self.asked_by = run.processor_at_work()
         self._remaining = iter(run.stages)
         # Only a stage that has had work since the pipeline was last quiet can be busy.
         self._stirred, self._is_stirred = list(run.stages), set(run.stages)

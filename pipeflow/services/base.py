@@ -27,10 +27,13 @@ from pipeflow.runtime.tap import UNTAPPED, Listener, tapped
 from pipeflow.services.requests import (
     Backoff,
     NoAnswerError,
+    RefusedError,
     Request,
     ServiceError,
     TokenUsage,
     explained,
+    new_jitter,
+    says_something,
 )
 
 __all__ = ["Service", "ServiceError"]
@@ -41,6 +44,10 @@ T = TypeVar("T")
 RETRY_WINDOW = 15.0
 # A connection that lasted this long was healthy, so its loss starts the count of retries afresh.
 HEALTHY_SECONDS = 10.0
+# How long a provider may be away from a lasting connection, as when it restarts.
+LONGEST_OUTAGE = 30.0
+# One more failure in a row ends the call, so that the caller gets to the fallback number.
+MOST_APOLOGIES = 3
 
 
 class Service(FrameProcessor):
@@ -75,6 +82,7 @@ class Service(FrameProcessor):
         self._not_before = -math.inf  # when the provider's `retry_after` is over
         # Set by a result on a lasting connection, whose loss then starts the retries afresh.
         self._has_worked = False
+        self._failures_in_a_row = 0
 
     def update_settings(self, **changes: Any) -> None:
         """Change settings such as `voice` or `language`, from the next request on."""
@@ -113,10 +121,11 @@ class Service(FrameProcessor):
                 await floor.wait_until_released(floor.draft)  # no event may come of a draft
             await self._report(error)
             return False
+        self._failures_in_a_row = 0
         return True
 
     async def _carry_out(self, request: Request[T], *, measures: bool = True) -> None:
-        backoff, waiting_since = Backoff(self.retries), trio.current_time()
+        backoff, waiting_since = Backoff(self.retries, self._jitter), trio.current_time()
         if (wait := self._not_before - waiting_since) >= RETRY_WINDOW:
             raise ServiceError(f"the provider asked for no requests for another {wait:.0f} s")
         if wait > 0:
@@ -128,6 +137,8 @@ class Service(FrameProcessor):
                     return await self._attempt(request, call, measures, listeners)
             except ServiceError as error:
                 self._note_trouble(error)
+                if isinstance(error, RefusedError) and request.rewind() and request.lighten():
+                    continue
                 now = trio.current_time()
                 self._not_before = now + error.retry_after
                 waiting_since = waiting_since if call.ttfb is None else now
@@ -140,7 +151,8 @@ class Service(FrameProcessor):
 
     async def _stay_connected(self, connection: Callable[[], Awaitable[None]]) -> None:
         """Call `connection` until it returns. Its trouble is raised when no retries are left."""
-        backoff = Backoff(self.retries)
+        outage = LONGEST_OUTAGE if self.retries else 0
+        backoff = Backoff(self.retries, self._jitter, outage)
         while True:
             began, self._has_worked = trio.current_time(), False
             try:
@@ -148,17 +160,29 @@ class Service(FrameProcessor):
             except Exception as error:
                 has_lasted = trio.current_time() - began >= HEALTHY_SECONDS
                 if self._has_worked or (has_lasted and not isinstance(error, NoAnswerError)):
-                    backoff = Backoff(self.retries)
+                    backoff = Backoff(self.retries, self._jitter, outage)
                 delay = backoff.next_delay(explanation := explained(error))
                 if delay is None or delay > RETRY_WINDOW:
                     raise
             await self._wait_to_retry(explanation, delay)
 
+    def _jitter(self) -> float:
+        """One for each call, so that a replay waits as long, whichever services fail in it."""
+        shared = self.pipeline._run.shared if self.pipeline else {}
+        if Backoff not in shared:
+            shared[Backoff] = new_jitter()
+        return float(shared[Backoff])
+
+    @property
+    def _longest_silence(self) -> float:
+        """How long signs of life may put off the time limits."""
+        return math.inf
+
     def _note_trouble(self, error: ServiceError) -> None:
         """An attempt has failed, perhaps by running out of time."""
 
     async def _wait_to_retry(self, error: ServiceError, delay: float) -> None:
-        logger.warning("%s: %s; trying again in %g s", self.name, error, delay)
+        logger.warning("%s: %s; trying again in %.2g s", self.name, error, delay)
         await trio.sleep(delay)
 
     async def _attempt(
@@ -169,6 +193,8 @@ class Service(FrameProcessor):
         listeners: Sequence[Listener],
     ) -> None:
         tokens, seconds, now = None, self.timeout, trio.current_time
+        longest = self._longest_silence
+        must_speak_by = now() + longest
         try:
             with trio.move_on_after(seconds) as limit:
                 async with aclosing(request.attempt()) as results:
@@ -183,8 +209,12 @@ class Service(FrameProcessor):
                             for listen in listeners:
                                 listen(result)
                             await request.take(result)
-                        seconds = self.stall_timeout
-                        limit.deadline = now() + seconds
+                        seconds, time = self.stall_timeout, now()
+                        limit.deadline = time + seconds
+                        if says_something(result):
+                            must_speak_by = time + longest
+                        elif time > must_speak_by:
+                            raise ServiceError(f"it streamed for {longest:g} s, and said nothing")
                 limit.deadline = math.inf
                 return await request.finish()
             raise NoAnswerError(seconds)
@@ -207,6 +237,16 @@ class Service(FrameProcessor):
         return self.pipeline.params.apology if self.pipeline else None
 
     async def _apologize(self) -> None:
+        """Trouble has cost the caller an answer."""
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row > MOST_APOLOGIES:
+            await self.push_error(
+                f"gave up after {MOST_APOLOGIES + 1} failures in a row", fatal=True
+            )
+        else:
+            await self._say_apology()
+
+    async def _say_apology(self) -> None:
         if apology := self._apology:
             await self.push_frame(TTSSpeakFrame(apology))
 

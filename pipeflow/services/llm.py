@@ -31,6 +31,7 @@ from pipeflow.frames import (
     LLMFullResponseStartFrame,
     LLMResumeFrame,
     LLMRunFrame,
+    TTSSpeakFrame,
 )
 from pipeflow.frames.messages import Message, Tool
 from pipeflow.functions.tools import Handler
@@ -44,6 +45,8 @@ __all__ = ["LLMService", "TokenUsage", "ToolCall"]
 
 # Seconds after a tool has asked to end the call at which it drains, whatever is still under way.
 LONGEST_GOODBYE = 90.0
+# Seconds for which a model may stream nothing but thoughts, blanks or a tool's arguments.
+LONGEST_THOUGHT = 30.0
 
 
 class LLMService(Service):
@@ -51,7 +54,13 @@ class LLMService(Service):
 
     operation = "chat"
     answers_drafts = True
-    handles = (LLMContextFrame, LLMResumeFrame, LLMRunFrame, *get_args(ContextChange))
+    handles = (
+        LLMContextFrame,
+        LLMResumeFrame,
+        LLMRunFrame,
+        TTSSpeakFrame,
+        *get_args(ContextChange),
+    )
     event_signatures: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "on_request": ("context",),
         "on_tool_result": ("call", "result"),
@@ -75,6 +84,7 @@ class LLMService(Service):
         self._has_floor = False
         self._last_response: Message | None = None
         self._was_generated_whole = self._has_untold_results = False
+        self._has_passed_speech = False  # since the latest response
         self._left_unanswered: Message | None = None  # where a follow-up was skipped
 
     @property
@@ -82,6 +92,10 @@ class LLMService(Service):
         """A handler of `on_request` must see no draft, and may want to change the request."""
         has_handler = bool(self._event_handlers.get("on_request"))
         return not has_handler and all(each.allows_drafts for each in self._taken_over)
+
+    @property
+    def _longest_silence(self) -> float:
+        return max(LONGEST_THOUGHT, 2 * self.timeout)
 
     async def emit_event(self, event: str, *args: Any) -> None:
         for other in self._taken_over:
@@ -157,6 +171,7 @@ class LLMService(Service):
                 await self._reply()
             self._has_floor = True
             return None
+        self._has_passed_speech |= isinstance(frame, TTSSpeakFrame)
         if isinstance(frame, InterruptionFrame):
             self._has_floor = False
             self._follow_up.cancel()
@@ -168,7 +183,20 @@ class LLMService(Service):
     async def _follow_up_when_free(self) -> None:
         """A held reply may mean that the caller is taking a turn, which would cancel this."""
         await Floor.of(self).wait_until_released()
-        await self._reply()
+        if not (self._has_passed_speech and self._tool_ends_call):  # or that was the goodbye
+            await self._reply()
+
+    @property
+    def _tool_ends_call(self) -> bool:
+        drain = self.pipeline._run.drain if self.pipeline else None
+        return drain is not None and drain.asked_by is self
+
+    async def _follow_up_behind_queued_frames(self) -> None:
+        assert self.pipeline is not None
+        stages = self.pipeline.processors
+        await self.pipeline.wait_until_quiet(stages[: stages.index(self)], until_input=True)
+        if self._has_untold_results:
+            self._follow_up.set(0)
 
     async def _end_after_goodbye(self, reason: str, turns: int) -> None:
         """A caller who has taken another turn meanwhile gets an answer, and the call goes on."""
@@ -212,7 +240,7 @@ class LLMService(Service):
     async def _respond(self, context: LLMContext, response: Message) -> None:
         self._note_results_told()
         self._last_response, self._left_unanswered = response, None
-        self._was_generated_whole = False
+        self._was_generated_whole = self._has_passed_speech = False
         await self.emit_event("on_request", context)
         self._note_request(context, floor := Floor.of(self))
         await self.push_frame(LLMFullResponseStartFrame(response))
@@ -233,11 +261,11 @@ class LLMService(Service):
     async def _stream_reply(self, context: LLMContext) -> list[ToolCall] | None:
         """Returns the response's calls, or None after trouble, which has been reported."""
 
-        def attempt() -> Results[str | ToolCall]:
+        def attempt(asked: LLMContext) -> Results[str | ToolCall]:
             self._note_attempt(context)
-            return self.generate(context)
+            return self.generate(asked)
 
-        reply = TextReply(attempt, self)
+        reply = TextReply(attempt, context, self)
         return reply.calls if await self._consume(reply) else None
 
     def _note_attempt(self, context: LLMContext) -> None:
@@ -251,15 +279,17 @@ class LLMService(Service):
 
     def _note_request(self, context: LLMContext, floor: Floor) -> None:
         if floor.draft:
-            floor.draft.note_request(context)
+            floor.draft.note_request(floor.snapshot(context), context)
         for listener in self.request_listeners:
-            tell = partial(listener, [dict(each) for each in context.messages])
+            tell = partial(listener, floor.snapshot(context))
             floor.draft.on_confirm.append(tell) if floor.draft else tell()
 
     def _finish_round(self, round_: Round) -> None:
         if round_.wants_follow_up:
             self._has_untold_results = True
-            if self._has_floor:
+            if self._has_floor and self._tool_ends_call:
+                self.start_task(self._follow_up_behind_queued_frames, interruptible=True)
+            elif self._has_floor:
                 self._follow_up.set(0)
         elif round_.context.messages and self._last_response in (round_.response, None):
             self._left_unanswered = round_.context.messages[-1]

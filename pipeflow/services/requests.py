@@ -3,11 +3,12 @@
 from collections.abc import AsyncGenerator, Callable
 from typing import Generic, TypeVar
 
+import trio
 from attrs import define, frozen
 
 T = TypeVar("T")
 
-FIRST_DELAY, LONGEST_DELAY = 0.25, 8.0
+FIRST_DELAY, LONGEST_DELAY = 0.25, 4.0
 
 
 class ServiceError(Exception):
@@ -27,6 +28,10 @@ class ServiceError(Exception):
     ) -> None:
         super().__init__(message)
         self.fatal, self.transient, self.retry_after = fatal, transient and not fatal, retry_after
+
+
+class RefusedError(ServiceError):
+    """The provider will not take what was in the request, so the same again would fail too."""
 
 
 class NoAnswerError(ServiceError):
@@ -55,17 +60,45 @@ class TokenUsage:
 Results = AsyncGenerator[T | TokenUsage | None, None]
 
 
+def says_something(result: object) -> bool:
+    return any(map(str.isalnum, result)) if isinstance(result, str) else result is not None
+
+
 @define
 class Backoff:
+    """Transient trouble is retried beyond `retries`, until it has lasted `outage` seconds."""
+
     retries: int
+    jitter: Callable[[], float]
+    outage: float = 0.0
     _failures: int = 0
+    _since: float = 0.0
 
     def next_delay(self, error: ServiceError) -> float | None:
         """Seconds to wait before another try, or None if there are no tries left."""
-        if error.fatal or self._failures >= self.retries:
+        now = trio.current_time()
+        if not self._failures:
+            self._since = now
+        is_passing = error.transient and now < self._since + self.outage
+        if error.fatal or (self._failures >= self.retries and not is_passing):
             return None
+        delay = min(FIRST_DELAY * 4.0 ** min(self._failures, 9), LONGEST_DELAY)
         self._failures += 1
-        return max(min(FIRST_DELAY * 4.0 ** (self._failures - 1), LONGEST_DELAY), error.retry_after)
+        jitter = self.jitter()
+        return max(delay * (1 - jitter / 2), error.retry_after * (1 + jitter / 10))
+
+
+_jitters = trio.lowlevel.RunVar[int]("pipeflow_jitters", 0)
+
+
+def new_jitter() -> float:
+    """From 0 to 1, so that calls that failed together don't come back together.
+
+    Steps of the golden ratio spread one process's calls evenly, and the clock's nanoseconds set
+    processes apart. Unlike a random number, it repeats exactly on a virtual clock.
+    """
+    _jitters.set((earlier := _jitters.get()) + 1)
+    return (earlier * 0.618034 + round(trio.current_time() * 1e9) % 100 / 100) % 1
 
 
 class Request(Generic[T]):
@@ -84,6 +117,10 @@ class Request(Generic[T]):
 
     async def finish(self) -> None:
         """The provider has no more. Raise `ServiceError` if what it gave won't do."""
+
+    def lighten(self) -> bool:
+        """After a `RefusedError`: leave out what may have caused it, or return False."""
+        return False
 
     def rewind(self) -> bool:
         """Get ready for another attempt, or return False if one would repeat what has gone out."""

@@ -156,7 +156,7 @@ class RecordedLLM(LLMService):
             await self._spare.cleanup()
 
     async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
-        question, began = question_in(context.messages), trio.current_time()
+        question, began = question_in((self._context or context).messages), trio.current_time()
         floor, has_begun = Floor.of(self), False
         while not has_begun and (attempt := self._attempt_for(question, floor)):
             async with aclosing(self.tape.play(attempt, self, began)) as results:

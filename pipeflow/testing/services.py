@@ -72,17 +72,26 @@ class ScriptedLLM(LLMService):
         self._delay, self._token_delay = delay, token_delay
         self.requests: list[list[Message]] = []
         self._unused: list[Response | None] = []
+        self._counted: tuple[list[Message], int] = [], 0
 
     def _take_back(self, request: list[Message], response: Response | None) -> None:
         self.requests[:] = [each for each in self.requests if each is not request]
         if not callable(self._responses):
             self._unused.append(response)
 
+    def _words_in(self, request: list[Message]) -> int:
+        counted, words = self._counted
+        if counted != request[: len(counted)]:
+            counted, words = [], 0
+        counts = [len(text_of(each).split()) for each in request[len(counted) :]]
+        self._counted = request[:-1], words + sum(counts[:-1])  # a turn may go on
+        return words + sum(counts)
+
     async def generate(
         self, context: LLMContext
     ) -> AsyncGenerator[str | ToolCall | TokenUsage, None]:
-        self.requests.append(request := snapshot(context))
         script, floor = self._responses, Floor.of(self)
+        self.requests.append(request := floor.snapshot(context))
         if callable(script):
             response: Response | None = script(request)
         else:
@@ -93,7 +102,7 @@ class ScriptedLLM(LLMService):
             await floor.wait_until_released()
             problem = f"the script has no response for request {len(self.requests)}"
             raise ServiceError(problem, fatal=True)
-        read, written = sum(len(text_of(each).split()) for each in context.messages), 0
+        read, written = self._words_in(request), 0
         await _take(self._delay)
         for piece in [response] if isinstance(response, Piece) else response:
             if isinstance(piece, Exception):

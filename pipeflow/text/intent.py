@@ -79,6 +79,11 @@ def sounds_unfinished(text: str) -> bool:
     return words[-1] in _LEADS_ON and not is_answer
 
 
+def asks(said: str) -> bool:
+    """Whether the bot's words hold a question, or a request such as "say yes to confirm"."""
+    return any(mark in said for mark in _QUESTION_MARKS) or bool(_REQUEST.search(said.strip()))
+
+
 def is_feedback(text: str, said: str, min_words: int = 1) -> bool:
     """Whether words over a reply only show that the caller is listening.
 
@@ -89,6 +94,6 @@ def is_feedback(text: str, said: str, min_words: int = 1) -> bool:
         return False
     phrase = " ".join(words) + " "
     is_stock_phrase = len(words) < 9 and bool(_FEEDBACK.fullmatch(phrase))
-    if any(mark in said for mark in _QUESTION_MARKS) or _REQUEST.search(said.strip()):
+    if asks(said):
         return not words or (is_stock_phrase and not _ASSENT.search(phrase))
     return is_stock_phrase or len(words) < min_words

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 import trio
-from stages import Speaker
+from stages import Speaker, make_agent
 from trio.testing import MockClock
 
 from pipeflow import (
@@ -21,7 +21,14 @@ from pipeflow import (
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
 )
-from pipeflow.testing import Pause, ScriptedTTS, assert_frames, run_frames
+from pipeflow.testing import (
+    Pause,
+    ScriptedLLM,
+    ScriptedTTS,
+    assert_frames,
+    run_frames,
+    simulate_call,
+)
 
 
 @contextmanager
@@ -84,3 +91,13 @@ def test_explaining_one_wrong_frame_among_many():
         return next(lines)
 
     assert explaining(400) < 11 * explaining(40)
+
+
+def test_a_turn_of_a_long_call_costs_what_one_of_a_short_call_does():
+    def talking(turns):
+        agent = make_agent(ScriptedLLM(lambda _: "It is."))
+        with lines_run() as lines:
+            trio.run(simulate_call, agent, ["Open?"] * turns, clock=MockClock())
+        return next(lines)
+
+    assert talking(100) < 10.2 * talking(10)

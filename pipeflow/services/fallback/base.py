@@ -13,7 +13,14 @@ import trio
 
 from pipeflow.runtime.errors import not_a
 from pipeflow.services.base import Service
-from pipeflow.services.requests import NoAnswerError, Results, ServiceError, TokenUsage, explained
+from pipeflow.services.requests import (
+    NoAnswerError,
+    RefusedError,
+    Results,
+    ServiceError,
+    TokenUsage,
+    explained,
+)
 
 S = TypeVar("S", bound=Service)
 T = TypeVar("T")
@@ -104,9 +111,13 @@ class Fallback(Service, Generic[S]):
         if not candidates:
             return ServiceError(problem, fatal=True)
         wait = max(candidates[0]._not_before - trio.current_time(), 0)
+        if isinstance(error, RefusedError) and not has_spare:
+            return RefusedError(problem)
         return ServiceError(problem, transient=error.transient or has_spare, retry_after=wait)
 
-    async def _first_that_works(self, ask: Callable[[S], Results[T]]) -> Results[T]:
+    async def _first_that_works(
+        self, ask: Callable[[S], Results[T]], *, may_be_empty: bool = False
+    ) -> Results[T]:
         error = ServiceError("no service is left", fatal=True)
         for service in self._candidates():
             seconds, has_begun = self._use(service), False
@@ -129,7 +140,7 @@ class Fallback(Service, Generic[S]):
                         # Thinking aloud is no answer, while there is another that might have one.
                         if has_begun or not has_spare:
                             seconds, due = stall, trio.current_time() + stall
-                if not has_begun:
+                if not (has_begun or may_be_empty):
                     raise ServiceError("the answer was empty", transient=True)
             except Exception as trouble:
                 error = await self._rest(service, trouble)

@@ -6,6 +6,7 @@ from typing import Any
 from pipeflow.conversation.context import LLMContext
 from pipeflow.services.fallback.base import Fallback
 from pipeflow.services.llm import LLMService, ToolCall
+from pipeflow.services.replies import follows_tools
 from pipeflow.services.requests import Results
 
 
@@ -22,5 +23,11 @@ class FallbackLLMService(Fallback[LLMService], LLMService):
             "tool_time_after_hang_up", self.tool_time_after_hang_up
         )
 
+    @property
+    def _longest_silence(self) -> float:
+        return max(each._longest_silence for each in self.services)
+
     def generate(self, context: LLMContext) -> Results[str | ToolCall]:
-        return self._first_that_works(lambda service: service.generate(context))
+        return self._first_that_works(
+            lambda service: service.generate(context), may_be_empty=follows_tools(context.messages)
+        )

@@ -77,8 +77,10 @@ class FallbackSTTService(Fallback[BaseSTTService], STTService):
                     text = await self._transcript_of(service, part)
                     await self.push_transcript(text or "", until=until)
                 finally:
-                    await self.push_frame(STTStoppedFrame(had_words=bool(text and text.strip())))
-                if text is None and not (self._awaits_words or self.is_ending):
+                    await self.push_frame(STTStoppedFrame(had_words=self._has_words(text or "")))
+                if text is not None:
+                    self._failures_in_a_row = 0
+                elif not (self._awaits_words or self.is_ending):
                     await self._apologize()
 
         async for item in audio:

@@ -220,7 +220,7 @@ class TTSService(Service):
         except Exception as error:
             logger.warning("%s: the apology is not ready: %s", self.name, explained(error))
 
-    async def _apologize(self) -> None:
+    async def _say_apology(self) -> None:
         sentences = self._cached_apology() or self._prepared_apology
         if self._apology and not sentences:
             tone = phrases.trouble_tone(self.sample_rate)

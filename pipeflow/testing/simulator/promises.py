@@ -10,6 +10,7 @@ from pipeflow.frames.messages import text_of
 from pipeflow.runtime.errors import PipelineError
 from pipeflow.runtime.inbox import CAPACITY
 from pipeflow.runtime.pipeline import Pipeline
+from pipeflow.services.base import MOST_APOLOGIES
 from pipeflow.testing.simulator.facts import Facts, callers, words_of
 
 Problems = Iterator[str]
@@ -56,6 +57,8 @@ def _lifetime(facts: Facts) -> Problems:
 
 def _crash(facts: Facts) -> Problems:
     error = facts.raised
+    if "failures in a row" in str(error) and facts.failures["any"] > MOST_APOLOGIES:
+        return
     if not facts.crashed:
         yield f"P8: the agent raised {error!r}"
     elif error and not (isinstance(error, PipelineError) and error.stage == facts.crashed):
