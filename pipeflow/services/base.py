@@ -32,7 +32,6 @@ from pipeflow.services.requests import (
     ServiceError,
     TokenUsage,
     explained,
-    new_jitter,
     says_something,
 )
 
@@ -125,7 +124,7 @@ class Service(FrameProcessor):
         return True
 
     async def _carry_out(self, request: Request[T], *, measures: bool = True) -> None:
-        backoff, waiting_since = Backoff(self.retries, self._jitter), trio.current_time()
+        backoff, waiting_since = Backoff(self.retries), trio.current_time()
         if (wait := self._not_before - waiting_since) >= RETRY_WINDOW:
             raise ServiceError(f"the provider asked for no requests for another {wait:.0f} s")
         if wait > 0:
@@ -152,7 +151,7 @@ class Service(FrameProcessor):
     async def _stay_connected(self, connection: Callable[[], Awaitable[None]]) -> None:
         """Call `connection` until it returns. Its trouble is raised when no retries are left."""
         outage = LONGEST_OUTAGE if self.retries else 0
-        backoff = Backoff(self.retries, self._jitter, outage)
+        backoff = Backoff(self.retries, outage)
         while True:
             began, self._has_worked = trio.current_time(), False
             try:
@@ -160,18 +159,11 @@ class Service(FrameProcessor):
             except Exception as error:
                 has_lasted = trio.current_time() - began >= HEALTHY_SECONDS
                 if self._has_worked or (has_lasted and not isinstance(error, NoAnswerError)):
-                    backoff = Backoff(self.retries, self._jitter, outage)
+                    backoff = Backoff(self.retries, outage)
                 delay = backoff.next_delay(explanation := explained(error))
                 if delay is None or delay > RETRY_WINDOW:
                     raise
             await self._wait_to_retry(explanation, delay)
-
-    def _jitter(self) -> float:
-        """One for each call, so that a replay waits as long, whichever services fail in it."""
-        shared = self.pipeline._run.shared if self.pipeline else {}
-        if Backoff not in shared:
-            shared[Backoff] = new_jitter()
-        return float(shared[Backoff])
 
     @property
     def _longest_silence(self) -> float:

@@ -69,7 +69,6 @@ class Backoff:
     """Transient trouble is retried beyond `retries`, until it has lasted `outage` seconds."""
 
     retries: int
-    jitter: Callable[[], float]
     outage: float = 0.0
     _failures: int = 0
     _since: float = 0.0
@@ -84,21 +83,24 @@ class Backoff:
             return None
         delay = min(FIRST_DELAY * 4.0 ** min(self._failures, 9), LONGEST_DELAY)
         self._failures += 1
-        jitter = self.jitter()
+        jitter = _jitter(now, max(delay, error.retry_after))
         return max(delay * (1 - jitter / 2), error.retry_after * (1 + jitter / 10))
 
 
-_jitters = trio.lowlevel.RunVar[int]("pipeflow_jitters", 0)
+# A trio run's first jitter, and when each of its waits will be over at the latest.
+_waits = trio.lowlevel.RunVar[tuple[float, list[float]] | None]("pipeflow_retry_waits", None)
 
 
-def new_jitter() -> float:
+def _jitter(now: float, longest_wait: float) -> float:
     """From 0 to 1, so that calls that failed together don't come back together.
 
-    Steps of the golden ratio spread one process's calls evenly, and the clock's nanoseconds set
-    processes apart. Unlike a random number, it repeats exactly on a virtual clock.
+    The clock's nanoseconds set processes apart, and steps of the golden ratio spread out the waits
+    that overlap in one. Unlike a random number, it repeats exactly on a virtual clock.
     """
-    _jitters.set((earlier := _jitters.get()) + 1)
-    return (earlier * 0.618034 + round(trio.current_time() * 1e9) % 100 / 100) % 1
+    first, ends = _waits.get() or (round(now * 1e9) % 100 / 100, [])
+    ends = [each for each in ends if each > now + 1e-6]
+    _waits.set((first, [*ends, now + longest_wait]))
+    return (first + len(ends) * 0.618034) % 1
 
 
 class Request(Generic[T]):
