@@ -2,13 +2,23 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 
-.PHONY: demo test lint setup bench
+.PHONY: demo test test-oldest lint setup bench
 
 demo: setup
 	.venv/bin/pipeflow talk --say "What is the capital of France?" -o reply.wav
 
 test: setup
 	.venv/bin/pytest
+
+# The core's tests, on the oldest releases that pyproject.toml allows.
+OLDEST := .tools/oldest
+test-oldest: $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) $(OLDEST)
+	$(UV) pip install --python $(OLDEST) --resolution lowest-direct --editable '.[server,files]'
+	$(UV) pip install --python $(OLDEST) aiohttp hypothesis jsonschema pydantic pytest pytest-trio
+	$(OLDEST)/bin/pytest tests/runtime tests/conversation tests/faults tests/functions tests/testing \
+		tests/test_channels.py tests/test_bridge.py tests/audio/test_path.py tests/server/test_calls.py \
+		tests/services/test_http_pool.py tests/services/test_socket.py tests/transports/test_input.py
 
 lint: setup
 	.venv/bin/ruff check
