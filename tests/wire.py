@@ -66,6 +66,7 @@ class Server:
     requests: list = field(default_factory=list)  # POSTs, or WebSocket handshakes
     others: list = field(default_factory=list)  # requests that only keep a connection open
     connections: int = 0
+    stalled: int = 0  # answers that their clients are still waiting on
 
 
 @asynccontextmanager
@@ -102,7 +103,8 @@ def http_server(*answers, otherwise=None):
                     server.requests.append(received)
                 else:
                     server.others.append(received)
-                if not await _send(http, stream, answer(received) if callable(answer) else answer):
+                answer = answer(received) if callable(answer) else answer
+                if not await _send(server, http, stream, answer):
                     return
                 http.start_next_cycle()
 
@@ -125,14 +127,18 @@ async def _next_request(http, stream):
             return head.method, Received(head.target.decode(), headers, bytes(body), now)
 
 
-async def _send(http, stream, answer):
+async def _send(server, http, stream, answer):
     await trio.sleep(answer.delay)
     headers = [("content-type", answer.content_type), *answer.headers.items()]
     await stream.send_all(http.send(h11.Response(status_code=answer.status, headers=headers)))
     for chunk in answer.chunks:
         await stream.send_all(http.send(h11.Data(chunk)))
     if answer.then == "stall":
-        await stream.receive_some()  # until the client gives up
+        server.stalled += 1
+        try:
+            await stream.receive_some()  # until the client gives up
+        finally:
+            server.stalled -= 1
     if answer.then == "end":
         await stream.send_all(http.send(h11.EndOfMessage()))
     return answer.then == "end"

@@ -39,6 +39,8 @@ LEAST_THINKING: dict[str, Json] = {
 SIGNATURE = "gemini_thought_signature"
 UNSIGNED = base64.b64encode(b"skip_thought_signature_validator").decode()
 MISHAPS = re.compile(r"MALFORMED_|OTHER$|.*TOOL_CALL")  # reasons to stop that are not a verdict
+# Parts that tell what Gemini's own tools did.
+OWN_WORK = frozenset({"toolCall", "toolResponse", "executableCode", "codeExecutionResult"})
 
 
 @define
@@ -58,7 +60,7 @@ class _Part:
 
 @define
 class _Content:
-    parts: list[_Part] = field(factory=list)
+    parts: list[Json] = field(factory=list)
 
 
 @define
@@ -94,11 +96,15 @@ class _Generation(Exchange):
         super().__init__(service, context)
         options, model = self.options, self.model.removeprefix("models/")
         history = tidy(context.messages, has_tools=bool(options.functions))
+        if options.functions and options.own_tools and model.startswith("gemini-2"):
+            problem = f"can't give {model} both its own tools and functions: that needs Gemini 3"
+            raise self.endpoint.error(problem, fatal=True)
+        self._own_work: list[Json] = []  # since the last call
         self.path = f"/models/{quote(model, safe='')}:streamGenerateContent"
         self.params = {"alt": "sse"}
         self.body = given(
             systemInstruction=history.instructions and {"parts": [{"text": history.instructions}]},
-            contents=list(_contents(history.turns)),
+            contents=[each for turn in history.turns for each in self._contents(turn)],
             generationConfig=given(
                 thinkingConfig=for_model(model, LEAST_THINKING),
                 maxOutputTokens=options.max_tokens,
@@ -107,6 +113,22 @@ class _Generation(Exchange):
             ),
             **_tools(options),
         )
+
+    def _contents(self, turn: Turn) -> Iterator[Json]:
+        parts = [_part(part) for part in turn.parts]
+        results: list[Json] = []
+        for call in turn.calls:
+            named = {"id": call.id, "name": call.name}
+            # Only the first of the calls that were made together must be signed.
+            signature = call.stored.get(SIGNATURE) or (None if results else UNSIGNED)
+            made = given(functionCall={**named, "args": call.arguments}, thoughtSignature=signature)
+            state = self.state_of(call) if self.options.own_tools else {}
+            parts += [*state.get("before", ()), made, *state.get("after", ())]
+            response = {"error" if call.has_failed else "output": call.result}
+            results.append({"functionResponse": {**named, "response": response}})
+        yield {"role": "model" if turn.role == "assistant" else "user", "parts": parts}
+        if results:
+            yield {"role": "user", "parts": results}
 
     def read(self, data: str) -> Iterable[Piece]:
         chunk = read_as(_Chunk, decode(data))
@@ -120,13 +142,20 @@ class _Generation(Exchange):
         for candidate in chunk.candidates:
             if candidate.index:
                 continue
-            for part in candidate.content.parts:
+            for whole in candidate.content.parts:
+                part = read_as(_Part, whole)
                 if call := part.functionCall:
                     signed = given(**{SIGNATURE: part.thoughtSignature})
                     arguments = as_content(call.args or {})
                     self.drafts.append(DraftCall(call.name, call.id, [arguments], signed))
+                    self.keep(self.drafts[-1], before=self._own_work)
+                    self._own_work = []
+                elif not OWN_WORK.isdisjoint(whole):
+                    self._own_work.append(whole)
                 yield None if part.thought else part.text or None
             if (reason := candidate.finishReason) in ("STOP", "MAX_TOKENS"):
+                if self.drafts:
+                    self.keep(self.drafts[-1], after=self._own_work)
                 yield from self.finish(is_cut_off=reason == "MAX_TOKENS")
                 self.is_over = usage is not None  # there is no end marker
             elif MISHAPS.match(reason):
@@ -144,25 +173,9 @@ def _tools(options: Options) -> Json:
         mode={"none": "NONE", "required": "ANY"}.get(options.tool_choice),
         allowedFunctionNames=options.chosen and [options.chosen],
     )
-    return given(tools=tools, toolConfig=given(functionCallingConfig=calling))
-
-
-def _contents(turns: list[Turn]) -> Iterator[Json]:
-    for turn in turns:
-        parts = [_part(part) for part in turn.parts]
-        results: list[Json] = []
-        for call in turn.calls:
-            named = {"id": call.id, "name": call.name}
-            # Only the first of the calls that were made together must be signed.
-            signature = call.stored.get(SIGNATURE) or (None if results else UNSIGNED)
-            parts.append(
-                given(functionCall={**named, "args": call.arguments}, thoughtSignature=signature)
-            )
-            response = {"error" if call.has_failed else "output": call.result}
-            results.append({"functionResponse": {**named, "response": response}})
-        yield {"role": "model" if turn.role == "assistant" else "user", "parts": parts}
-        if results:
-            yield {"role": "user", "parts": results}
+    is_mixed = bool(declared and options.own_tools)
+    config = given(functionCallingConfig=calling, includeServerSideToolInvocations=is_mixed or None)
+    return given(tools=tools, toolConfig=config)
 
 
 def _part(part: str | Picture) -> Json:

@@ -22,6 +22,7 @@ from pipeflow.services.gemini import GeminiLLMService
 from pipeflow.services.openai import OpenAIImageGenService, OpenAILLMService, OpenAISTTService
 from pipeflow.services.openai.realtime import OpenAIRealtimeService
 from pipeflow.services.openai.realtime.session import Session
+from pipeflow.services.openai.responses import Response
 from pipeflow.services.requests import ServiceError, TokenUsage
 from pipeflow.services.wire import pool
 from pipeflow.services.wire.messages import decode
@@ -41,8 +42,25 @@ def choice(finish_reason=None, **delta):
     return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
 
 
+class ResponsesService(OpenAILLMService):
+    exchange_type = Response
+
+
+def item_done(**item):
+    return {"type": "response.output_item.done", "item": item}
+
+
 CHATS = {
+    ResponsesService: [
+        item_done(type="reasoning", id="r", summary=[], encrypted_content="e"),
+        {"type": "response.output_text.delta", "delta": "Hi."},
+        item_done(type="function_call", call_id="a", name="f", arguments="{}"),
+        {"type": "response.completed", "response": {"usage": {"input_tokens": 3}}},
+        {"type": "response.failed", "response": {"error": {"code": "busy", "message": "Later."}}},
+    ],
     OpenAILLMService: [
+        choice(content=[{"type": "text", "text": "Hi."}], reasoning_content="Hm."),
+        choice(reasoning_details=[{"type": "reasoning.text", "index": 0, "text": "Hm."}] * 2),
         choice(content="Hi."),
         choice(tool_calls=[{"index": 0, "id": "a", "function": {"name": "f", "arguments": "{}"}}]),
         choice("tool_calls") | {"usage": {"prompt_tokens": 3, "completion_tokens": 2}},
@@ -51,6 +69,12 @@ CHATS = {
     AnthropicLLMService: [
         {"type": "message_start", "message": {"type": "message", "usage": {"input_tokens": 3}}},
         {"type": "content_block_delta", "index": 0, "delta": {"text": "Hi."}},
+        {"type": "content_block_start", "index": 2, "content_block": {"type": "thinking"}},
+        {
+            "type": "content_block_delta",
+            "index": 2,
+            "delta": {"thinking": "H", "citation": {"a": 1}},
+        },
         {
             "type": "content_block_start",
             "index": 1,
@@ -257,7 +281,7 @@ async def find_a_call():
 async def test_an_answer_in_one_piece(ask, answer, autojump_clock, monkeypatch):
     outcomes = Outcomes(ServiceError)
     mock = httpx.MockTransport(lambda request: httpx.Response(200, content=text))
-    monkeypatch.setattr(pool, "_new_client", lambda: httpx.AsyncClient(transport=mock))
+    monkeypatch.setattr(pool, "_new_client", lambda _: httpx.AsyncClient(transport=mock))
     for text in altered(answer):
         with outcomes(text):
             await ask()

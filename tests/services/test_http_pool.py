@@ -136,7 +136,12 @@ async def test_a_burst_of_first_requests_loads_the_certificates_in_one_thread(mo
 
     in_trio, context = [], pool.tls()
     monkeypatch.setattr(pool, "tls", tls)
-    async with http_server(sse(*WHOLE)) as server, trio.open_nursery() as nursery:
+
+    async def borrow():
+        async with pool.shared_pool().client_for(URL.copy_with(scheme="https")):
+            await trio.lowlevel.checkpoint()
+
+    async with trio.open_nursery() as nursery:
         for _ in range(20):
-            nursery.start_soon(llm_at(server).complete, ASK.context)
+            nursery.start_soon(borrow)
     assert in_trio[0] is False and all(in_trio[1:])

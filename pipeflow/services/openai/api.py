@@ -1,12 +1,13 @@
-"""What OpenAI's services share: hosts and their keys, kinds of error, and hints for STT."""
+"""What OpenAI's services share: hosts and keys, kinds of error, efforts, and hints for STT."""
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from pipeflow.services.language import without_region
-from pipeflow.services.wire.endpoint import API
+from pipeflow.services.wire.endpoint import API, LASTING_CODES
 from pipeflow.services.wire.messages import Json
-from pipeflow.services.wire.options import given
+from pipeflow.services.wire.options import for_model, given
 
 OPENAI = API(
     name="openai",
@@ -28,7 +29,33 @@ STATUSES = {
     "rate_limit_exceeded": 429,
     "tool_use_failed": 500,
     "invalid_request_error": 400,
+    "context_length_exceeded": 400,
+    "invalid_prompt": 400,
+    **LASTING_CODES,
 }
+# The least that each family of models can reason, since a caller is waiting. First match wins.
+LEAST_EFFORT = {
+    r".*-(chat|pro)\b": None,
+    r"gpt-.*-codex": "low",
+    r"gpt-(5\.\d|6-(luna|sol)|6\.1-terra)": "none",
+    r"gpt-5": "minimal",
+    r"gpt-[6-9]|o\d": "low",
+}
+
+
+def least_effort(model: str) -> str | None:
+    return for_model(model, LEAST_EFFORT)
+
+
+def status_of(error: Any) -> int:
+    """The HTTP status that an error inside a stream stands for."""
+    labels = [str(error.get(key)) for key in ("code", "type")] if isinstance(error, dict) else []
+    for label in labels:
+        if label in STATUSES or re.fullmatch(r"[45]\d\d", label):
+            return STATUSES.get(label) or int(label)
+        if re.search("image|policy", label):
+            return 400
+    return 500
 
 
 def transcription_hints(

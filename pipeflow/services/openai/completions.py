@@ -7,21 +7,14 @@ from typing import Any
 from attrs import define
 
 from pipeflow.conversation.context import LLMContext
-from pipeflow.conversation.tools.calls import as_content
-from pipeflow.services.openai.api import OPENAI, OWN_DOMAINS, STATUSES
+from pipeflow.conversation.tools.calls import ToolCall, as_content
+from pipeflow.services.openai.api import least_effort, status_of
 from pipeflow.services.requests import TokenUsage
 from pipeflow.services.wire.chat import DraftCall, Exchange, HostedLLMService, Piece
-from pipeflow.services.wire.history import History, Picture, tidy
+from pipeflow.services.wire.history import Picture, Turn, tidy
 from pipeflow.services.wire.messages import Json, decode, read_as
-from pipeflow.services.wire.options import Options, for_model, given
+from pipeflow.services.wire.options import Options, given
 
-# The least that each family of models can reason, since a caller is waiting. First match wins.
-LEAST_EFFORT = {
-    r".*-(chat|pro)\b": None,
-    r"gpt-(5\.\d|6-(luna|sol))": "none",
-    r"gpt-5": "minimal",
-    r"gpt-[6-9]|o\d": "low",
-}
 SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty")
 
 
@@ -36,28 +29,37 @@ class _CallPiece:
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
+    extra_content: Any = None
+
+
+@define
+class _ContentPart:
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
 
 
 @define
 class _Delta:
-    content: str | None = None
+    content: Any = None
     refusal: str | None = None
     tool_calls: list[_CallPiece] | None = None
     reasoning: Any = None
     reasoning_content: Any = None
+    reasoning_details: list[Json] | None = None
 
 
 @define
 class _Choice:
-    index: int = 0
+    index: int | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
 
 
 @define
 class _Usage:
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
 
 
 @define
@@ -68,7 +70,7 @@ class _Chunk:
     error: Any = None
 
 
-class _Completion(Exchange):
+class Completion(Exchange):
     path = "/chat/completions"
 
     def __init__(self, service: HostedLLMService, context: LLMContext) -> None:
@@ -78,9 +80,12 @@ class _Completion(Exchange):
         history = tidy(
             context.messages, has_tools=bool(options.functions), has_system_role=is_openai
         )
+        opening = (
+            [{"role": "system", "content": history.instructions}] if history.instructions else []
+        )
         self.body = {
             "model": self.model,
-            "messages": list(_messages(history)),
+            "messages": opening + [each for turn in history.turns for each in self._messages(turn)],
             "stream": True,
             "stream_options": {"include_usage": True},
             **_tools(options),
@@ -91,6 +96,34 @@ class _Completion(Exchange):
             self.body |= given(max_tokens=options.max_tokens, stop=options.stop[:4])
             self.body |= options.pick("seed", *SAMPLING)
         self._open: dict[int | None, DraftCall] = {}
+        self._thoughts: list[str] = []
+        self._details: list[Json] = []
+
+    def _messages(self, turn: Turn) -> Iterator[Json]:
+        text = turn.plain_text
+        content = list(map(_part, turn.parts)) if text is None else text or None
+        message: Json = {"role": turn.role, "content": content}
+        for call in turn.calls:
+            state = self.state_of(call)
+            function = {"name": call.name, "arguments": as_content(call.arguments)}
+            made = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(made | state.get("call", {}))
+            message |= state.get("message", {})
+        if details := message.get("reasoning_details"):  # a signature names its call
+            ids = {call.stored["id"]: call.id for call in turn.calls}
+            message["reasoning_details"] = [
+                each | given(id=ids.get(str(each.get("id")))) for each in details
+            ]
+        yield message
+        for call in turn.calls:
+            yield {"role": "tool", "tool_call_id": call.id, "content": call.result}
+
+    def finish(self, *, is_cut_off: bool = False) -> Iterator[ToolCall]:
+        if self.drafts:
+            thought = "".join(self._thoughts)
+            reasoning = given(reasoning_content=thought, reasoning_details=self._details)
+            self.keep(self.drafts[0], message=reasoning)
+        return super().finish(is_cut_off=is_cut_off)
 
     def read(self, data: str) -> Iterable[Piece]:
         if data == "[DONE]":
@@ -101,6 +134,7 @@ class _Completion(Exchange):
             (choice,) = message["choices"]
             text = (delta := choice["delta"])["content"]
             is_more = choice["finish_reason"] or choice["index"] or delta.get("tool_calls")
+            is_more = is_more or delta.get("reasoning_details") or delta.get("reasoning_content")
             if text and type(text) is str and not (is_more or message.get("usage")):
                 return (text,)
         except (LookupError, TypeError, ValueError):
@@ -109,18 +143,23 @@ class _Completion(Exchange):
 
     def _read(self, chunk: _Chunk, data: str) -> Iterator[Piece]:
         if chunk.error:
-            raise self.endpoint.refusal(_status_of(chunk.error), data)
+            raise self.endpoint.refusal(status_of(chunk.error), data)
         if usage := (chunk.x_groq and chunk.x_groq.usage) or chunk.usage:
-            yield TokenUsage(usage.prompt_tokens, usage.completion_tokens)
+            yield TokenUsage(usage.prompt_tokens or 0, usage.completion_tokens or 0)
         for choice in chunk.choices or ():
             if choice.index:
                 continue
             delta = choice.delta or _Delta()
             for piece in delta.tool_calls or ():
                 self._extend_call(piece)
-            if text := delta.content or delta.refusal:
+            for detail in delta.reasoning_details or ():
+                self._extend_details(detail)
+            if isinstance(delta.reasoning_content, str):
+                self._thoughts.append(delta.reasoning_content)
+            reasoning = delta.reasoning or delta.reasoning_content or delta.reasoning_details
+            if text := _text_of(delta.content) or delta.refusal:
                 yield text
-            elif delta.tool_calls or delta.reasoning or delta.reasoning_content:
+            elif delta.tool_calls or delta.content or reasoning:
                 yield None
             if choice.finish_reason == "content_filter":
                 raise self.endpoint.blocked(choice.finish_reason)
@@ -140,6 +179,28 @@ class _Completion(Exchange):
             self.drafts.append(draft)
         draft.name, draft.id = draft.name or function.name or "", draft.id or piece.id or ""
         draft.arguments += [text] if text else []
+        self.keep(draft, call=given(extra_content=piece.extra_content))
+
+    def _extend_details(self, detail: Json) -> None:
+        """A signature is for a whole block of reasoning, which comes in pieces."""
+        last = self._details[-1] if self._details else {}
+        key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(
+            str(detail.get("type"))
+        )
+        is_same = all(last.get(name) == detail.get(name) for name in ("type", "index"))
+        if key and is_same and not last.get("signature"):
+            last |= given(**detail) | {key: f"{last.get(key) or ''}{detail.get(key) or ''}"}
+        else:
+            self._details.append(detail)
+
+
+def _text_of(content: Any) -> str:
+    """Some servers send a list of parts, with their reasoning among them."""
+    if not isinstance(content, list):
+        return read_as(str, content or "")
+    parts = read_as(list[_ContentPart], content)
+    spoken = (each for each in parts if each.type in ("text", "output_text", "refusal"))
+    return "".join(each.text or each.refusal or "" for each in spoken)
 
 
 def _is_another_call(draft: DraftCall, id: str | None, text: str) -> bool:
@@ -148,16 +209,8 @@ def _is_another_call(draft: DraftCall, id: str | None, text: str) -> bool:
     return bool(id and draft.id and id != draft.id) or (is_closed and text.startswith("{"))
 
 
-def _status_of(error: Any) -> int:
-    labels = [str(error.get(key)) for key in ("code", "type")] if isinstance(error, dict) else []
-    for label in labels:
-        if label in STATUSES or re.fullmatch(r"[45]\d\d", label):
-            return STATUSES.get(label) or int(label)
-    return 500
-
-
 def _openai_settings(model: str, options: Options, extra: Json) -> Json:
-    least = for_model(model, LEAST_EFFORT)
+    least = least_effort(model)
     effort = extra.get("reasoning_effort", least)
     is_reasoner = bool(effort or re.match(r"gpt-[5-9]|o\d", model))
     settings = options.pick("seed", *(SAMPLING if effort == "none" or not is_reasoner else ()))
@@ -171,8 +224,7 @@ def _openai_settings(model: str, options: Options, extra: Json) -> Json:
 
 def _tools(options: Options) -> Json:
     functions = (
-        each.declared("parameters") | given(strict=each.offered.get("strict"))
-        for each in options.functions
+        each.declared("parameters") | given(strict=each.strict) for each in options.functions
     )
     choice: Any = None if options.tool_choice == "auto" else options.tool_choice
     if options.chosen:
@@ -184,32 +236,7 @@ def _tools(options: Options) -> Json:
     )
 
 
-def _messages(history: History) -> Iterator[Json]:
-    if history.instructions:
-        yield {"role": "system", "content": history.instructions}
-    for turn in history.turns:
-        text = turn.plain_text
-        content = list(map(_part, turn.parts)) if text is None else text or None
-        message: Json = {"role": turn.role, "content": content}
-        for call in turn.calls:
-            function = {"name": call.name, "arguments": as_content(call.arguments)}
-            made = {"id": call.id, "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(made)
-        yield message
-        for call in turn.calls:
-            yield {"role": "tool", "tool_call_id": call.id, "content": call.result}
-
-
 def _part(part: str | Picture) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     return {"type": "image_url", "image_url": given(url=part.url, detail=part.detail)}
-
-
-class OpenAILLMService(HostedLLMService):
-    """With a `base_url`, also Ollama, llama-server, vLLM, Groq, OpenRouter and Azure."""
-
-    api = OPENAI
-    default_model = "gpt-6-luna"
-    exchange_type = _Completion
-    own_domains = OWN_DOMAINS

@@ -11,6 +11,8 @@ from pipeflow.services.requests import Results, TokenUsage
 from pipeflow.services.wire.http import HTTPService
 from pipeflow.services.wire.messages import malformed, merged, read_as
 
+LONGEST_ANSWER = 64 << 20
+
 
 @define
 class _Image:
@@ -51,7 +53,10 @@ class OpenAIImageGenService(HTTPService, ImageGenService):
         # Other servers give a link unless asked, and OpenAI's models refuse to be asked.
         if not (self.endpoint.is_in(*OWN_DOMAINS) or "gpt-image" in self.model):
             body["response_format"] = "b64_json"
-        answer = read_as(_Images, await self.fetch("/images/generations", merged(body, self.extra)))
+        body = merged(body, self.extra)
+        answer = read_as(
+            _Images, await self.fetch("/images/generations", body, limit=LONGEST_ANSWER)
+        )
         if answer.usage:
             yield TokenUsage(answer.usage.input_tokens, answer.usage.output_tokens)
         for image in answer.data:

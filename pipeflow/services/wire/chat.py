@@ -1,7 +1,8 @@
 """The base class of LLMs that stream a response as server-sent events."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import suppress
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, suppress
 from typing import Any, ClassVar
 
 import httpx
@@ -10,19 +11,30 @@ from attrs import define, evolve, field
 from httpx_sse import EventSource, ServerSentEvent
 
 from pipeflow.conversation.context import LLMContext
-from pipeflow.conversation.tools.calls import ToolCall
+from pipeflow.conversation.tools.calls import ToolCall, as_content
 from pipeflow.services.llm import LLMService
 from pipeflow.services.requests import Results, ServiceError, TokenUsage
+from pipeflow.services.wire.bodies import reading
 from pipeflow.services.wire.endpoint import Params
-from pipeflow.services.wire.http import HTTPService, reading
+from pipeflow.services.wire.history import Call
+from pipeflow.services.wire.http import HTTPService
 from pipeflow.services.wire.messages import Json, merged
-from pipeflow.services.wire.options import Options, maker_of
+from pipeflow.services.wire.ollama import load_if_ollama
+from pipeflow.services.wire.options import Options, given, maker_of
 from pipeflow.services.wire.pace import Pace
+from pipeflow.text.asides import AsideFilter
+from pipeflow.text.json_text import parse_json
 
 Piece = str | ToolCall | TokenUsage | None
 
 # Seconds that the count of tokens may take, once a response has said why it stopped.
 LAST_EVENTS = 1.0
+LONGEST_EVENT, LONGEST_TEXT = 4 << 20, 500_000
+# The key under which a stored call has what its model must be shown again.
+STATE = "provider_state"
+# Models whose chat template opens their thought for them.
+OPENS_IN_THOUGHT = re.compile(r"deepseek-r1|qwq|qwen.*thinking", re.I)
+_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.S)
 
 
 @define
@@ -43,16 +55,33 @@ class Exchange:
     path: str
     body: Json
     params: Params | None = None
+    headers: Mapping[str, str] | None = None
     # The provider has said why the response stopped, so a stream that ends now was not cut.
     is_complete = False
     # It has also sent its end marker, if it has one.
     is_over = False
 
     def __init__(self, service: "HostedLLMService", context: LLMContext) -> None:
-        self.endpoint = service.endpoint
+        self.endpoint, self.extra = service.endpoint, service.extra
         self.model = service.model_for(context)
         self.options = Options(context, service.api.name)
         self.drafts: list[DraftCall] = []
+        self.has_called = self.was_cut_off = False
+        self._source = f"{self.endpoint.host}/{self.model}"
+
+    def keep(self, draft: DraftCall, **state: Any) -> None:
+        """Store signatures and the like with a call, for `state_of` to find in a later request."""
+        if state := given(**state):
+            draft.extra.setdefault(STATE, {}).setdefault(self._source, {}).update(state)
+
+    def state_of(self, call: Call) -> Json:
+        """Any other model or host would refuse it, and has no business seeing it."""
+        state = call.stored.get(STATE)
+        return state.get(self._source, {}) if isinstance(state, dict) else {}
+
+    def resume(self) -> bool:
+        """If the provider has only paused its response, get ready to ask for the rest."""
+        return False
 
     def read(self, data: str) -> Iterable[Piece]:
         """What one event's data amounts to. None shows progress that has nothing to deliver."""
@@ -63,13 +92,40 @@ class Exchange:
         drafts, self.drafts = self.drafts, []
         if drafts and is_cut_off:
             raise self.endpoint.cut_off_in_call()
-        self.is_complete = True
+        self.is_complete, self.was_cut_off = True, is_cut_off or self.was_cut_off
         ids: set[str] = set()
         for draft in drafts:
             name, id = self.options.real_name(draft.name), "" if draft.id in ids else draft.id
             ids.add(id)
-            arguments = "".join(draft.arguments) or draft.whole_arguments
+            self.has_called = True
+            arguments = self.arguments_of(draft)
             yield evolve(ToolCall.from_json(name, arguments, id), extra=draft.extra)
+
+    def arguments_of(self, draft: DraftCall) -> str:
+        """Servers wrap them in a string, a list, a fence or the call, or send null for none."""
+        text = "".join(draft.arguments) or draft.whole_arguments
+        schemas = (each.parameters for each in self.options.functions if each.name == draft.name)
+        parameters = next(schemas, {}).get("properties")
+        for _ in range(3):
+            try:
+                value = parse_json(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
+            except ValueError:
+                break
+            match value:
+                case None | []:
+                    return ""
+                case str(inner) | [dict(inner)]:
+                    text = as_content(inner)
+                case {"arguments": inner, **rest} | {"parameters": inner, **rest} if (
+                    rest in ({}, {"name": draft.name})
+                    and isinstance(parameters, dict)
+                    and (parameters or not inner)  # one that names none may take any
+                    and value.keys().isdisjoint(parameters.keys() - {"name"})
+                ):
+                    text = as_content(inner)
+                case _:
+                    return fenced[1] if fenced else text
+        return text
 
 
 class HostedLLMService(HTTPService, LLMService):
@@ -82,10 +138,19 @@ class HostedLLMService(HTTPService, LLMService):
 
     def __init__(self, model: str | None = None, **options: Any) -> None:
         super().__init__(model or self.default_model, **options)
+        self._opens_in_thought: dict[str, bool] = {}  # by model, going by its latest response
 
     @property
     def is_at_maker(self) -> bool:
         return self.endpoint.is_in(*self.own_domains)
+
+    async def setup(self) -> None:
+        await super().setup()
+        self._have_loaded(self.model)
+
+    def _have_loaded(self, model: str) -> None:
+        if not self.endpoint.is_in(*self.own_domains, *self.api.key_variables):
+            load_if_ollama(self.endpoint, model)
 
     def model_for(self, context: LLMContext) -> str:
         """The context's model may have been meant for a service that it has since left."""
@@ -96,31 +161,70 @@ class HostedLLMService(HTTPService, LLMService):
     def exchange(self, context: LLMContext) -> Exchange:
         return self.exchange_type(self, context)
 
+    def learn_from(self, refusal: ServiceError, exchange: Exchange) -> bool:
+        """Return True if `refusal` has shown how to ask, so that the next exchange will differ."""
+        return False
+
     async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         exchange = self.exchange(context)
-        self._model_asked = exchange.model
-        body = merged(exchange.body, self.extra)
+        self._model_asked = model = exchange.model
+        self._have_loaded(model)
+        tools = frozenset(each.name for each in exchange.options.functions)
+        in_thought = self._opens_in_thought.get(model) or bool(OPENS_IN_THOUGHT.search(model))
+        asides = AsideFilter(tools, may_open_in_thought=in_thought)
         pace, now = Pace(), trio.lowlevel.current_clock().current_time
-        async with (
-            self.post(exchange.path, body, exchange.params) as response,
-            reading(EventSource(response).aiter_sse()) as events,
-        ):
-            asked_at = now()
-            async for event in events:
-                came_at = now()
-                for piece in exchange.read(event.data) if event.data else ():
-                    yield piece
-                    if type(piece) is str and (
-                        pause := pace.pause_after(piece, came_at, came_at - asked_at)
-                    ):
-                        await trio.sleep(pause)
-                if exchange.is_complete:
-                    break
-                asked_at = now()  # the time that later stages took is no wait for the provider
-            else:
-                raise self.endpoint.error("broke off its response", transient=True)
-            for piece in await self._last_pieces(exchange, events):
-                yield piece
+        written = 0
+        while not exchange.is_complete or exchange.resume():
+            async with AsyncExitStack() as stack:
+                try:
+                    events = await self._send(exchange, stack)
+                except ServiceError as refusal:
+                    if not self.learn_from(refusal, exchange):
+                        raise
+                    exchange = self.exchange(context)
+                    continue
+                asked_at = now()
+                async for event in events:
+                    came_at = now()
+                    for piece in self._read(exchange, event):
+                        if type(piece) is not str:
+                            if in_thought and piece is None:  # its reasoning comes separately
+                                asides, in_thought = AsideFilter(tools), False
+                            yield piece
+                            continue
+                        if (written := written + len(piece)) > LONGEST_TEXT:
+                            raise self.endpoint.error(f"wrote over {LONGEST_TEXT:,} characters")
+                        said, in_thought = asides.feed(piece), False
+                        yield said or None
+                        if pause := pace.pause_after(said, came_at, came_at - asked_at):
+                            await trio.sleep(pause)
+                    if exchange.is_complete:
+                        break
+                    asked_at = now()  # the time that later stages took is no wait for the provider
+                else:
+                    raise self.endpoint.error("broke off its response", transient=True)
+                for piece in await self._last_pieces(exchange, events):
+                    yield (asides.feed(piece) or None) if type(piece) is str else piece
+        if said := asides.flush(was_cut_off=exchange.was_cut_off):
+            yield said
+        self._opens_in_thought[model] = asides.opened_in_thought
+        if asides.ends_in_call and tools and not exchange.has_called:
+            # Text may quote anyone, so it is never run. But the caller is waiting for the result.
+            problem = "sent a tool call as text: the server must be set to parse this model's calls"
+            raise self.endpoint.error(problem, transient=True)
+
+    async def _send(
+        self, exchange: Exchange, stack: AsyncExitStack
+    ) -> AsyncIterator[ServerSentEvent]:
+        body = merged(exchange.body, exchange.extra)
+        request = self.post(exchange.path, body, exchange.params, headers=exchange.headers)
+        response = await stack.enter_async_context(request)
+        return await stack.enter_async_context(reading(EventSource(response).aiter_sse()))
+
+    def _read(self, exchange: Exchange, event: ServerSentEvent) -> Iterable[Piece]:
+        if len(data := event.data) > LONGEST_EVENT:
+            raise self.endpoint.error(f"sent more than {LONGEST_EVENT:,} bytes in one event")
+        return exchange.read(data) if data else ()
 
     async def _last_pieces(
         self, exchange: Exchange, events: AsyncIterator[ServerSentEvent]
@@ -130,5 +234,5 @@ class HostedLLMService(HTTPService, LLMService):
         patience = min(LAST_EVENTS, self.stall_timeout / 2)
         with trio.move_on_after(patience), suppress(ServiceError, httpx.RequestError):
             while not exchange.is_over and (event := await anext(events, None)):
-                pieces += exchange.read(event.data) if event.data else ()
+                pieces += self._read(exchange, event)
         return pieces

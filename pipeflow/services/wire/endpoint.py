@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import ssl
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,11 +16,39 @@ from typing import Any
 import httpx
 from attrs import field, frozen
 
-from pipeflow.services.requests import ServiceError
+from pipeflow.services.requests import RefusedError, ServiceError
 
 Params = Mapping[str, Any]
 
 LONGEST_EXPLANATION = 300
+
+# Codes and types of error that no later request will escape, and the status that each stands for.
+# They come with a 400 or a 429, which would otherwise blame one request or one moment.
+LASTING_CODES = {
+    **dict.fromkeys(
+        (
+            "insufficient_quota",
+            "credit_balance_exhausted",
+            "billing_hard_limit_reached",
+            "billing_not_active",
+            "organization_spend_limit_exceeded",
+            "organization_usage_limit_exceeded",
+            "project_spend_limit_exceeded",
+        ),
+        402,
+    ),
+    **dict.fromkeys(("account_deactivated", "access_terminated", "FAILED_PRECONDITION"), 403),
+    **dict.fromkeys(("model_not_found", "model_decommissioned", "DeploymentNotFound"), 404),
+}
+# The same where there is no code. Only a message's start counts: the rest may quote a caller.
+_LASTING_MESSAGE = re.compile(
+    r"Your credit balance is too low|You have reached your specified .{0,20}usage limits"
+    r"|Your prepayment credits are depleted|Your .{0,30} has exceeded its .{0,20}spend"
+    r"|\S+ is not a valid model ID|Invalid model\b|model \S+ not found"
+)
+_DAILY_QUOTA = re.compile(r'"quotaId":\s*"\w*PerDay')  # Gemini's, worded like that for a minute
+# A 403 or a 404 that is about one request: moderation, or a picture.
+_ABOUT_CONTENT = re.compile(r"flagged|support image input|access the File")
 
 
 @frozen
@@ -38,7 +67,10 @@ class API:
 
 
 class Endpoint:
-    """Every error about a provider is made here, so that none can hold its key."""
+    """Every error about a provider is made here, so that none can hold its key.
+
+    Where it `serves_models`, a 404 will last. Elsewhere it may be about one record, for a moment.
+    """
 
     def __init__(
         self,
@@ -47,8 +79,11 @@ class Endpoint:
         api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
         connect_timeout: float = 5.0,
+        *,
+        serves_models: bool = False,
     ) -> None:
         self._api, self.connect_timeout = api, connect_timeout
+        self._lasting_statuses = (403, 404, 410) if serves_models else (403,)
         self.base_url = _checked_url(base_url or api.base_url)
         self.host = self.base_url.host
         known = (names for domain, names in api.key_variables.items() if self.is_in(domain))
@@ -87,12 +122,14 @@ class Endpoint:
         return url.copy_merge_params(given) if given else url
 
     def error(self, problem: str, **kind: Any) -> ServiceError:
+        return ServiceError(self._told(problem), **kind)
+
+    def _told(self, problem: str) -> str:
         """`problem` may quote the provider, which may quote the key."""
         for secret in self._secrets:
             if len(secret) > 3:
                 problem = problem.replace(secret, "[hidden]")
-        problem = " ".join(problem.split())[:LONGEST_EXPLANATION]
-        return ServiceError(f"{self.host} {problem}", **kind)
+        return f"{self.host} {' '.join(problem.split())[:LONGEST_EXPLANATION]}"
 
     def refusal(
         self, status: int, body: str = "", headers: Mapping[str, str] | None = None
@@ -101,13 +138,23 @@ class Endpoint:
         marker, headers = self._api.bad_key_marker, headers or {}
         if status == 401 or (marker and marker in body):  # the body tends to hold part of the key
             return self.error(f"rejected the key ({status}): check {self._key_source}", fatal=True)
-        is_transient = status in (408, 409, 429) or status >= 500
-        return self.error(
-            f"answered {status}: {_explanation(body)}".removesuffix(": "),
-            fatal=status == 403 and "flagged" not in body,  # moderation is about one request
-            transient=headers.get("x-should-retry", str(is_transient)).lower() == "true",
-            retry_after=_retry_after(headers),
-        )
+        explanation, codes = _explained(body)
+        problem = f"answered {status}: {explanation}".removesuffix(": ")
+        retry_after, should_retry = _retry_after(headers), headers.get("x-should-retry", "").lower()
+        is_about_content = status in (403, 404) and _ABOUT_CONTENT.search(body)
+        if (
+            (status in self._lasting_statuses and not is_about_content)
+            or (status == 402 and not retry_after)
+            or (status == 429 and _DAILY_QUOTA.search(body))
+            or not codes.isdisjoint(LASTING_CODES)
+            or _LASTING_MESSAGE.match(explanation)
+        ):
+            return self.error(problem, fatal=True)
+        if (status in (400, 413, 422) or is_about_content) and should_retry != "true":
+            return RefusedError(self._told(problem))
+        is_transient = status in (402, 408, 409, 429) or status >= 500
+        transient = should_retry == "true" if should_retry else is_transient
+        return self.error(problem, transient=transient, retry_after=retry_after)
 
     def blocked(self, reason: str) -> ServiceError:
         return self.error(f"blocked the response ({reason})")
@@ -123,7 +170,11 @@ class Endpoint:
 @functools.cache
 def tls() -> ssl.SSLContext:
     """Loading the certificates blocks, so call it in a thread."""
-    return httpx.create_ssl_context()
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        problem = f"no certificates could be loaded ({error}): check SSL_CERT_FILE and SSL_CERT_DIR"
+        raise ServiceError(problem, fatal=True) from None
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,10 +192,19 @@ def _checked_url(text: str) -> httpx.URL:
     raise ValueError("base_url must be a whole URL, such as http://localhost:8080/v1")
 
 
-def _explanation(body: str) -> str:
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        return str(json.loads(body)["error"]["message"])
-    return body
+def _explained(body: str) -> tuple[str, set[str]]:
+    """What an error's body says in words, and its codes."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        parsed = json.loads(body)
+        parsed = parsed[0] if isinstance(parsed, list) else parsed
+        error = parsed.get("error", parsed)
+        if isinstance(error, str):
+            return str(parsed.get("message") or error), {error}
+        message = str(error.get("message") or body)
+        with suppress(LookupError, TypeError):  # OpenRouter's own message names no cause
+            message += f": {error['metadata']['raw']}"
+        return message, {str(error.get(key)) for key in ("code", "type", "status")}
+    return body, set()
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

@@ -30,7 +30,9 @@ class HostedService(Service):
     ) -> None:
         super().__init__(timeout=timeout, **options)
         self.provider, self.model, self.extra = self.api.name, model, extra
-        self.endpoint = Endpoint(self.api, base_url, api_key, headers, connect_timeout)
+        self.endpoint = Endpoint(
+            self.api, base_url, api_key, headers, connect_timeout, serves_models=True
+        )
         stand_ins = stand_in_for.get()
         if (variable := self.endpoint.missing_key) and not (stand_ins and stand_ins.covers(self)):
             raise ValueError(f"{self.name} needs a key: set {variable}, or pass api_key")

@@ -1,25 +1,26 @@
 """HTTP requests to providers, on connections that are open before they are needed."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 import trio
 
+from pipeflow.services.requests import ServiceError
+from pipeflow.services.wire.bodies import LIMIT, LONGEST_BODY, TooLongError, reading
 from pipeflow.services.wire.endpoint import Params
 from pipeflow.services.wire.hosted import HostedService
 from pipeflow.services.wire.messages import Json, decode, encode
 from pipeflow.services.wire.pool import LONGEST_IDLE, shared_pool
 
-T = TypeVar("T")
+__all__ = ["HTTPService", "reading"]
 
 # A host that has had no request for this long gets one, so that its connection stays open.
 KEEP_ALIVE = LONGEST_IDLE / 2
-# How long the end of a finished response may take, which lets its connection be used again.
-LAST_BYTES = 0.1
 LONGEST_REFUSAL = 16_384
-LONGEST_BODY = 64 << 20
+# In bytes: over ten minutes of speech at 24 kHz, or about 100,000 tokens.
+LONGEST_STREAM = 32 << 20
 
 
 class HTTPService(HostedService):
@@ -40,7 +41,8 @@ class HTTPService(HostedService):
             due = pool.asked_at(url) + KEEP_ALIVE
             if due <= now or self._nap.cancel_called:
                 due = now + KEEP_ALIVE
-                with suppress(httpx.HTTPError):  # any answer will do; a request reports trouble
+                # Any answer will do, and a request reports trouble.
+                with suppress(httpx.HTTPError, ServiceError):
                     async with pool.client_for(url) as client:
                         await client.head(url, timeout=self.endpoint.connect_timeout)
             with trio.CancelScope() as self._nap:
@@ -48,11 +50,22 @@ class HTTPService(HostedService):
 
     @asynccontextmanager
     async def post(
-        self, path: str, body: Json | None = None, params: Params | None = None, **form: Any
+        self,
+        path: str,
+        body: Json | None = None,
+        params: Params | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        limit: int = LONGEST_STREAM,
+        **form: Any,
     ) -> AsyncIterator[httpx.Response]:
-        """Send `body` as JSON, or httpx's `data` and `files` as a form. Trouble is explained."""
+        """Send `body` as JSON, or httpx's `data` and `files` as a form. Trouble is explained.
+
+        The answer may have `limit` bytes. `headers` are laid over the endpoint's.
+        """
         endpoint = self.endpoint
-        headers = endpoint.headers()
+        headers = endpoint.headers() | dict(headers or {})
+        form["extensions"] = {LIMIT: limit}
         if body is not None:
             headers["content-type"], form["content"] = "application/json", encode(body)
         url = endpoint.url(path, params)
@@ -71,32 +84,20 @@ class HTTPService(HostedService):
                     problem = text.decode(errors="replace")
                     raise endpoint.refusal(response.status_code, problem, response.headers)
                 yield response
+        except TooLongError as error:
+            raise endpoint.error(str(error)) from None
         except httpx.RequestError as error:
             raise endpoint.lost(error) from None
         except (trio.Cancelled, GeneratorExit):
             self._nap.cancel()
             raise
 
-    async def fetch(self, path: str, body: Json | None = None, **form: Any) -> Json:
+    async def fetch(
+        self, path: str, body: Json | None = None, *, limit: int = LONGEST_BODY, **form: Any
+    ) -> Json:
         """Like `post`, for an answer that is one JSON object."""
-        async with self.post(path, body, **form) as response:
-            return decode(await _read(response, LONGEST_BODY))
-
-
-@asynccontextmanager
-async def reading(stream: AsyncIterator[T]) -> AsyncIterator[AsyncIterator[T]]:
-    """Wrap one of a response's iterators, so that it may be left before its end.
-
-    Closing httpx's outer generator would strand those inside it. Cancelling a read ends them all.
-    """
-    patience = 0.0
-    try:
-        yield stream
-        patience = LAST_BYTES
-    finally:
-        with trio.move_on_after(patience), suppress(httpx.HTTPError):
-            async for _ in stream:
-                pass
+        async with self.post(path, body, limit=limit, **form) as response:
+            return decode(await response.aread())
 
 
 async def _post(client: httpx.AsyncClient, url: httpx.URL, **options: Any) -> httpx.Response:

@@ -10,6 +10,7 @@ from pipeflow.conversation.context import LLMContext
 from pipeflow.frames.messages import Tool
 from pipeflow.functions.tools import legal_name
 from pipeflow.services.wire.messages import Json
+from pipeflow.services.wire.schemas import as_plain_object, is_plain
 
 T = TypeVar("T")
 
@@ -42,9 +43,16 @@ class Function:
 
     @classmethod
     def of(cls, offered: Json) -> Self:
-        parameters = {"type": "object", "properties": {}} | (offered.get("parameters") or {})
+        parameters = as_plain_object(offered.get("parameters") or {})
         name = legal_name(offered["name"])
         return cls(name, offered.get("description") or "", parameters, offered)
+
+    @property
+    def strict(self) -> bool | None:
+        """A schema that had to be loosened would be refused as a strict one."""
+        return (
+            self.offered.get("strict") if is_plain(self.offered.get("parameters") or {}) else None
+        )
 
     def declared(self, schema_key: str) -> Json:
         described = {"description": self.description} if self.description else {}

@@ -6,28 +6,71 @@ to one request at a time. The latest to come back is lent first, so that those a
 go unused, and are closed.
 """
 
+import functools
+import ipaddress
 import math
+import re
+import ssl
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
+from urllib.request import getproxies
 
 import httpx
 import trio
 from attrs import define, field
 
+from pipeflow.services.requests import ServiceError
+from pipeflow.services.wire.bodies import LimitedTransport
 from pipeflow.services.wire.endpoint import tls
 
 # Seconds that a connection may go unused, and between looks for those that have.
 LONGEST_IDLE, SWEEP_EVERY = 60.0, 10.0
 
 
-def _new_client() -> httpx.AsyncClient:
-    return httpx.AsyncClient(
-        verify=tls(),
-        limits=httpx.Limits(keepalive_expiry=LONGEST_IDLE),
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # calls share no state
-    )
+def _new_client(url: httpx.URL) -> httpx.AsyncClient:
+    """Left to itself, httpx sets up every proxy and exemption, and fails on ones it won't use."""
+    verify = tls() if url.scheme == "https" else _trusting_nobody()
+    limits = httpx.Limits(keepalive_expiry=LONGEST_IDLE)
+    try:
+        transport = LimitedTransport(verify=verify, limits=limits, proxy=_proxy_for(url))
+    except ImportError:
+        problem = "a SOCKS proxy needs the socksio package"
+    except (ValueError, httpx.InvalidURL):  # its text has the proxy's password
+        problem = "the proxy's URL is not valid"
+    else:
+        cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))  # calls share no state
+        return httpx.AsyncClient(transport=transport, cookies=cookies)
+    advice = f"check {url.scheme.upper()}_PROXY and ALL_PROXY, or add {url.host} to NO_PROXY"
+    raise ServiceError(f"{problem}: {advice}", fatal=True)
+
+
+@functools.cache
+def _trusting_nobody() -> ssl.SSLContext:
+    """Plain HTTP needs no certificates, but httpx would load them."""
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or any(_exempts(each.strip(), url) for each in proxies.get("no", "").split(",")):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _exempts(entry: str, url: httpx.URL) -> bool:
+    """An entry of NO_PROXY is `*`, a range of addresses, or a host with any scheme and port."""
+    with suppress(ValueError):
+        network = ipaddress.ip_network(re.sub(r"^\[(.*)\](?!:)", r"\1", entry), strict=False)
+        return ipaddress.ip_address(url.host) in network
+    with suppress(httpx.InvalidURL, ValueError):
+        exempt = httpx.URL(entry if "://" in entry else f"all://{entry}")
+        domain, port = exempt.host.lstrip("*."), url.port or (443 if url.scheme == "https" else 80)
+        is_host = exempt.host == "*" or (bool(domain) and f".{url.host}".endswith(f".{domain}"))
+        return is_host and exempt.scheme in ("all", url.scheme) and exempt.port in (None, port)
+    return False
 
 
 @define
@@ -39,19 +82,19 @@ class _Host:
 
 class Pool:
     def __init__(self) -> None:
-        self._hosts = defaultdict[bytes, _Host](_Host)
+        self._hosts = defaultdict[tuple[str, bytes], _Host](_Host)
         self._has_hosts = trio.Event()
-        self._loading, self._is_loaded = trio.Lock(), False
+        self._loading, self._loaded_schemes = trio.Lock(), set[str]()
 
     def asked_at(self, url: httpx.URL) -> float:
         """When the latest request to that host began."""
-        return self._hosts.get(url.netloc, _Host()).asked_at
+        return self._hosts.get((url.scheme, url.netloc), _Host()).asked_at
 
     @asynccontextmanager
     async def client_for(self, url: httpx.URL) -> AsyncIterator[httpx.AsyncClient]:
         host = self._host_of(url)
         host.asked_at = trio.current_time()
-        client = host.idle.pop()[0] if host.idle else await self._another_client()
+        client = host.idle.pop()[0] if host.idle else await self._another_client(url)
         try:
             yield client
         except (trio.Cancelled, GeneratorExit, httpx.TransportError):
@@ -63,15 +106,16 @@ class Pool:
 
     def _host_of(self, url: httpx.URL) -> _Host:
         self._has_hosts.set()
-        return self._hosts[url.netloc]
+        return self._hosts[url.scheme, url.netloc]
 
-    async def _another_client(self) -> httpx.AsyncClient:
-        if not self._is_loaded:
+    async def _another_client(self, url: httpx.URL) -> httpx.AsyncClient:
+        if url.scheme not in self._loaded_schemes:
             async with self._loading:
-                if not self._is_loaded:  # the first blocks, to load certificates and modules
-                    await trio.to_thread.run_sync(_new_client)
-                    self._is_loaded = True
-        return _new_client()
+                if url.scheme not in self._loaded_schemes:
+                    # The first blocks, to load certificates and modules.
+                    await trio.to_thread.run_sync(_new_client, url)
+                    self._loaded_schemes.add(url.scheme)
+        return _new_client(url)
 
     async def sweep(self) -> None:
         """An empty pool sets no timer, at which a virtual clock would jump without end."""

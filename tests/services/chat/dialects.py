@@ -14,12 +14,16 @@ from anthropic.types.message_create_params import MessageCreateParamsStreaming
 from google.genai import types as google
 from openai.types.chat import ChatCompletionChunk
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
+from openai.types.responses import ResponseStreamEvent
+from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 from pydantic import TypeAdapter
 from wire import KEY, sse
 
 from pipeflow import (
     ErrorFrame,
+    InputTextRawFrame,
     LLMContext,
+    LLMContextAggregatorPair,
     LLMContextFrame,
     LLMTextFrame,
     TTSSpeakFrame,
@@ -28,6 +32,7 @@ from pipeflow import (
 from pipeflow.services.anthropic import AnthropicLLMService
 from pipeflow.services.gemini import GeminiLLMService
 from pipeflow.services.openai import OpenAILLMService
+from pipeflow.services.openai.responses import Response
 from pipeflow.services.wire.messages import encode, merged
 from pipeflow.testing.frames import FrameLog
 
@@ -67,6 +72,12 @@ def _check_calls(calls):
         assert isinstance(arguments, dict)
 
 
+def _check_schemas(schemas):
+    for schema in schemas:
+        assert schema["type"] == "object"
+        assert not {"anyOf", "oneOf", "allOf", "enum", "not"} & set(schema)
+
+
 class Dialect:
     """`events(*pieces, stop=)` takes text and (id, name, arguments). `stop` is "end", "limit",
     "blocked", or None for a response that is still under way. Each uses 11 and 7 tokens.
@@ -81,7 +92,8 @@ class Dialect:
     def body(self, context, *args, **options):
         """What would be sent, by default to the maker itself. Nothing is."""
         llm = self.service(*args, api_key=KEY, **options)
-        return json.loads(encode(merged(llm.exchange(context).body, llm.extra)))
+        exchange = llm.exchange(context)
+        return json.loads(encode(merged(exchange.body, exchange.extra)))
 
 
 class OpenAI(Dialect):
@@ -143,9 +155,87 @@ class OpenAI(Dialect):
                 calls.append((call["id"], function["name"], json.loads(function["arguments"])))
                 owed.append(call["id"])
         assert not owed
+        _check_schemas(each["function"]["parameters"] for each in body.get("tools", ()))
         assert body.get("tools") or not (calls or {"tools", "tool_choice"} & set(body))
         _check_calls(calls)
         return [(*call[1:], result) for call, result in zip(calls, results, strict=True)]
+
+
+class AlwaysResponses(OpenAILLMService):
+    exchange_type = Response
+
+
+class Responses(OpenAI):
+    service, target = AlwaysResponses, "/v1/responses"
+    request, event = TypeAdapter(ResponseCreateParamsStreaming), TypeAdapter(ResponseStreamEvent)
+
+    def made(self, kind, **fields):
+        event = {"type": f"response.{kind}", "sequence_number": 0, **fields}
+        self.event.validate_python(event, strict=True, extra="forbid")
+        return event
+
+    def outcome(self, kind, **fields):
+        head = {"id": "r", "object": "response", "created_at": 1.0, "model": "m", "output": []}
+        tools = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        return self.made(kind, response=head | tools | fields)
+
+    def item(self, start, end, *deltas):
+        return [
+            self.made("output_item.added", output_index=0, item=start),
+            *(self.made(kind, item_id="i", output_index=0, **rest) for kind, rest in deltas),
+            self.made("output_item.done", output_index=0, item=start | end),
+        ]
+
+    def events(self, *pieces, stop="end"):
+        events = [self.outcome("created")]
+        calls = [each for each in pieces if not isinstance(each, str)]
+        if texts := [each for each in pieces if isinstance(each, str)]:
+            start = {"type": "message", "id": "i", "role": "assistant", "content": []}
+            start |= {"status": "in_progress", "phase": "commentary" if calls else "final_answer"}
+            deltas = [{"delta": each, "content_index": 0, "logprobs": []} for each in texts]
+            deltas = [("output_text.delta", each) for each in deltas]
+            events += self.item(start, {"status": "completed"}, *deltas)
+        for id, name, arguments in calls:
+            start = {"type": "function_call", "call_id": id, "name": name, "arguments": ""}
+            halves = _halves(text := json.dumps(arguments))
+            deltas = [("function_call_arguments.delta", {"delta": half}) for half in halves]
+            events += self.item(start, {"arguments": text}, *deltas)
+        usage = {"input_tokens": 11, "output_tokens": 7, "total_tokens": 18}
+        usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0}
+        usage["output_tokens_details"] = {"reasoning_tokens": 0}
+        if stop == "end":
+            events.append(self.outcome("completed", usage=usage))
+        elif stop:
+            details = {"reason": "max_output_tokens" if stop == "limit" else "content_filter"}
+            events.append(self.outcome("incomplete", usage=usage, incomplete_details=details))
+        return events
+
+    def thought(self):
+        start = {"type": "reasoning", "id": "rs", "summary": [], "encrypted_content": "sea"}
+        return self.item(start, {"encrypted_content": "sealed"})
+
+    def error(self, status, message):
+        if status == 500:
+            error = {"code": "server_error", "message": message}
+            # With the error at its top too, it also serves as the body of an HTTP error.
+            return self.outcome("failed", error=error) | {"error": error}
+        return {"type": "error", **super().error(status, message)}
+
+    def check(self, body):
+        fits(self.request, body)
+        assert body["store"] is False
+        calls, results = [], {}
+        for item in body["input"]:
+            if item.get("type") == "function_call":
+                calls.append((item["call_id"], item["name"], json.loads(item["arguments"])))
+            elif item.get("type") == "function_call_output":
+                assert item["call_id"] in [id for id, _, _ in calls]
+                results[item["call_id"]] = item["output"]
+            else:
+                assert item["encrypted_content" if item.get("type") == "reasoning" else "content"]
+        _check_schemas(each["parameters"] for each in body.get("tools", ()))
+        _check_calls(calls)
+        return [(name, arguments, results[id]) for id, name, arguments in calls]
 
 
 class Anthropic(Dialect):
@@ -219,7 +309,7 @@ class Anthropic(Dialect):
             calls += [(each["id"], each["name"], each["input"]) for each in uses]
             owed = [each["id"] for each in uses]
         assert body.get("tools") or not (calls or {"tools", "tool_choice"} & set(body))
-        assert all(each["input_schema"]["type"] == "object" for each in body.get("tools", ()))
+        _check_schemas(each["input_schema"] for each in body.get("tools", ()))
         _check_calls(calls)
         return [(*call[1:], result) for call, result in zip(calls, results, strict=True)]
 
@@ -268,6 +358,8 @@ class Gemini(Dialect):
 
     def check(self, body):
         contents = GeminiRequest.model_validate_json(json.dumps(body)).contents
+        if len({"functionDeclarations" in each for each in body.get("tools", ())}) == 2:
+            assert body["toolConfig"]["includeServerSideToolInvocations"]
         roles, calls, results, owed = " ".join(each.role for each in contents), [], [], []
         assert re.fullmatch(r"user( user| model user)*", roles)
         for content in contents:
@@ -286,7 +378,7 @@ class Gemini(Dialect):
         return [(*call[1:], result) for call, result in zip(calls, results, strict=True)]
 
 
-DIALECTS = OPENAI, ANTHROPIC, GEMINI = OpenAI(), Anthropic(), Gemini()
+DIALECTS = OPENAI, RESPONSES, ANTHROPIC, GEMINI = OpenAI(), Responses(), Anthropic(), Gemini()
 each_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda each: type(each).__name__)
 
 
@@ -321,6 +413,13 @@ async def run(stages, *frames, outcome=None, **options):
 
 async def ask(llm, context=None, **options):
     return await run([llm], LLMContextFrame(context or asking()), **options)
+
+
+async def turn(llm, context, text):
+    user, assistant = LLMContextAggregatorPair(context)
+    llm.register_function("book", lambda day="today": f"{day}: ref 42")
+    outcome = await run([user, llm, assistant], InputTextRawFrame(text))
+    assert outcome.errors == []
 
 
 async def pieces(llm, context=None):

@@ -13,20 +13,13 @@ from services.chat.dialects import (
     asking,
     each_dialect,
     pieces,
-    run,
+    turn,
 )
 from wire import http_server, sse
 
-from pipeflow import InputTextRawFrame, LLMContext, LLMContextAggregatorPair
+from pipeflow import LLMContext
 from pipeflow.services.llm import TokenUsage, ToolCall
 from pipeflow.services.requests import ServiceError
-
-
-async def turn(llm, context, text):
-    user, assistant = LLMContextAggregatorPair(context)
-    llm.register_function("book", lambda day="today": f"{day}: ref 42")
-    outcome = await run([user, llm, assistant], InputTextRawFrame(text))
-    assert outcome.errors == []
 
 
 @each_dialect

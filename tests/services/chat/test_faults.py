@@ -73,6 +73,7 @@ FAULTS = {
             "delta": {"text": 5},
             "candidates": [{"content": {"parts": [{"text": 5}]}}],
         },
+        {"type": "response.output_text.delta", "delta": 5},
         *dialect.events("Wrong."),
     ),
 }

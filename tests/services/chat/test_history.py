@@ -111,7 +111,7 @@ def test_any_context_makes_a_valid_request_with_all_of_its_words(context):
 @each_dialect
 def test_the_checks_notice_a_stray_key_deep_in_a_request(dialect):
     body = dialect.body(asking([picture(LINK)]))
-    message = (body.get("messages") or body["contents"])[0]
+    message = (body.get("messages") or body.get("input") or body["contents"])[0]
     (message.get("content") or message["parts"])[0]["stray"] = 1
     with pytest.raises((AssertionError, ValidationError)):
         dialect.check(body)
