@@ -97,12 +97,12 @@ async def test_pieces_of_a_sentence_become_one_frame():
     assert run.downstream == [TextFrame("Well, it's good to see you.")]
 
 
-async def test_a_shared_list_of_messages_is_kept_up_to_date():
+async def test_the_conversation_is_in_the_context_and_not_in_the_list_it_was_given():
     messages = []
     user, assistant = LLMContextAggregatorPair(LLMContext(messages))
     stages = [user, ScriptedLLM(["Hi."]), assistant, ScriptedTTS(), Speaker(), Probe({Frame: 0})]
     await run_frames(stages, [InputTextRawFrame("Yo")])
-    assert said(messages) == [("user", "Yo"), ("assistant", "Hi.")]
+    assert (said(user.context.messages), messages) == ([("user", "Yo"), ("assistant", "Hi.")], [])
 
 
 @pytest.mark.parametrize(("heading", "exists"), [("Names", True), ("Not shipped", False)])

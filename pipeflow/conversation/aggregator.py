@@ -1,13 +1,15 @@
 """What the user and assistant aggregators share: a context, and a turn's text on its way in."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, Protocol, Self, get_args, runtime_checkable
+from weakref import WeakKeyDictionary, ref
 
 from attrs import define, field
 from attrs.validators import is_callable, optional
 
 from pipeflow.channels import Collect, Filter, Map, Sink
 from pipeflow.conversation.context import ContextChange, LLMContext
+from pipeflow.conversation.hearing import ReplyOutput
 from pipeflow.frames import (
     Frame,
     FrameDirection,
@@ -24,6 +26,31 @@ from pipeflow.runtime.processor import FrameProcessor, FrameTypes
 from pipeflow.text.words import join_phrases
 
 Callback = Callable[..., Any]
+
+# The pipeline of the call that each context has served. A copy of a context has served none.
+_calls: WeakKeyDictionary[LLMContext, Callable[[], object]] = WeakKeyDictionary()
+
+
+@runtime_checkable
+class _CallInput(Protocol):
+    async def push_audio(self, audio: bytes, sample_rate: int) -> None: ...
+
+
+def claim_for_call(context: LLMContext, stage: FrameProcessor) -> None:
+    """If `stage` is in a pipeline with a transport, make that the one call of `context`."""
+    pipeline, served = stage.pipeline, _calls.get(context)
+    if pipeline is None or (served and served() is pipeline):
+        return
+    kinds = (ReplyOutput, _CallInput)
+    if not any(issubclass(type(each), kinds) for each in pipeline.processors):
+        return
+    if served:
+        raise ValueError(
+            "this LLMContext has served another call, and holds that caller's words: make one "
+            "inside the agent, for each call. To continue a conversation on purpose, use "
+            "LLMContext(old.messages, old.tools, old.settings)"
+        )
+    _calls[context] = ref(pipeline)
 
 
 @define
@@ -76,6 +103,9 @@ class LLMContextAggregator(FrameProcessor):
     def context(self) -> LLMContext:
         return self._context
 
+    async def setup(self) -> None:
+        claim_for_call(self._context, self)
+
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, ContextChange) and self._context.lacks(frame):
             await self.push_frame(self._context.apply(frame), direction)
@@ -124,7 +154,7 @@ class LLMContextAggregator(FrameProcessor):
 
     def _add(self, text: str) -> Message:
         message = {"role": self.role, "content": text}
-        self._context.add_message(message)
+        self._context.messages.append(message)
         return message
 
     async def _announce(self) -> list[str]:

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from pipeflow.frames.llm import (
     LLMMessagesAppendFrame,
@@ -31,8 +31,21 @@ ContextChange = (
 Change = TypeVar("Change", bound=ContextChange)
 
 
+def _copied(value: Any) -> Any:
+    """Not `deepcopy`, which is slow, and fails on some objects that a key of one's own may hold."""
+    if isinstance(value, dict):
+        return {key: each if type(each) is str else _copied(each) for key, each in value.items()}
+    return [_copied(each) for each in value] if isinstance(value, list) else value
+
+
 def _messages(messages: list[Message] | None) -> list[Message]:
-    return [] if messages is None else checked_messages(messages)
+    return [] if messages is None else list(map(_copied, checked_messages(messages)))
+
+
+def _replacing(context: "LLMContext", messages: list[Message]) -> list[Message]:
+    """Those that are the context's own already need no copy."""
+    own = set(map(id, context.messages))
+    return [each if id(each) in own else _copied(each) for each in checked_messages(messages)]
 
 
 def _tools(tools: Sequence[ToolSource] | None) -> list[Tool]:
@@ -40,29 +53,36 @@ def _tools(tools: Sequence[ToolSource] | None) -> list[Tool]:
 
 
 def _settings(settings: dict[str, Any] | None) -> dict[str, Any]:
-    return {} if settings is None else checked_settings(settings)
+    return {} if settings is None else _copied(checked_settings(settings))
 
 
 @define(eq=False, slots=False)
 class LLMContext:
-    """Messages, tools and settings. The list given as `messages` is used, not copied.
+    """Messages, tools and settings. It keeps its own copy of each message that it is given.
 
     A tool may be given as a function. `state` is for tools to use: no model sees it, and it is
     not saved.
     """
 
     messages: list[Message] = field(
-        default=None, converter=_messages, repr=lambda messages: f"<{len(messages)}>"
+        default=None,
+        converter=_messages,
+        on_setattr=lambda context, _, messages: _replacing(context, messages),
+        repr=lambda messages: f"<{len(messages)}>",
     )
     tools: list[Tool] = field(default=None, converter=_tools, repr=lambda tools: f"<{len(tools)}>")
     settings: dict[str, Any] = field(default=None, converter=_settings)
     state: Any = field(factory=dict, kw_only=True, repr=False)
 
+    def __copy__(self) -> Self:
+        """With messages of its own, so that a template can be copied for each call."""
+        return evolve(self, state=copy(self.state))
+
     def add_message(self, message: Message) -> None:
-        self.messages.append(checked_message(message))
+        self.messages.append(_copied(checked_message(message)))
 
     def add_messages(self, messages: list[Message]) -> None:
-        self.messages.extend(checked_messages(messages))
+        self.messages.extend(map(_copied, list(checked_messages(messages))))
 
     def add_image(self, image: bytes | str, text: str = "") -> None:
         """Add a user message with a picture: a PNG, JPEG, GIF or WebP file's bytes, or a URL."""
@@ -72,8 +92,8 @@ class LLMContext:
         return self.messages
 
     def set_messages(self, messages: list[Message]) -> None:
-        """Refill the list in use. Assigning to `messages` changes to the new list instead."""
-        self.messages[:] = checked_messages(messages)
+        """Refill the list in use. Assigning to `messages` starts a new list instead."""
+        self.messages[:] = _replacing(self, messages)
 
     def get_tools(self) -> list[Tool]:
         return self.tools
@@ -85,7 +105,7 @@ class LLMContext:
         return self.settings
 
     def update_settings(self, settings: dict[str, Any]) -> None:
-        self.settings.update(checked_settings(settings))
+        self.settings.update(_copied(checked_settings(settings)))
 
     def lacks(self, frame: ContextChange) -> bool:
         """Whether `frame` has yet to be applied."""

@@ -120,6 +120,7 @@ class LLMUserAggregator(LLMContextAggregator):
         return TurnTaking(self.params, self._floor, self._judge, may_draft=self._may_draft)
 
     async def setup(self) -> None:
+        await super().setup()
         await self.params.turn_detector.setup()
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:

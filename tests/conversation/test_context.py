@@ -1,26 +1,101 @@
 import base64
+import copy
+import threading
 
 import pytest
 
 from pipeflow import (
+    InputTextRawFrame,
     LLMContext,
     LLMContextAggregatorPair,
     LLMMessagesAppendFrame,
     LLMMessagesUpdateFrame,
     LLMSetToolsFrame,
     LLMUpdateSettingsFrame,
+    PipelineError,
+    open_pipeline,
 )
+from pipeflow.testing import ScriptedLLM, run_frames, simulate_call
 
 HELLO = {"role": "user", "content": "my PIN is 1234"}
 RIDE = {"type": "function", "function": {"name": "ride"}}
 
 
-def test_it_keeps_using_the_callers_own_list():
-    context = LLMContext(messages := [])
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda _, messages: LLMContext(messages),
+        lambda _, messages: copy.copy(LLMContext(messages)),
+        lambda context, messages: context.add_message(messages[0]),
+        LLMContext.add_messages,
+        LLMContext.set_messages,
+        lambda context, messages: setattr(context, "messages", messages),
+        lambda context, messages: context.apply(LLMMessagesAppendFrame(messages)) and None,
+        lambda context, messages: context.apply(LLMMessagesUpdateFrame(messages)) and None,
+    ],
+)
+def test_it_takes_its_own_copy_of_what_it_is_given(give):
+    given = [{"role": "system", "content": [{"type": "text", "text": "Be brief."}]}]
+    before = copy.deepcopy(given)
+    context = give(empty := LLMContext(), given) or empty
+    assert context.get_messages() == before
+    context.messages[0]["content"][0]["text"] += " This is Ada."
     context.add_message(HELLO)
-    assert messages == [HELLO]
-    context.set_messages([HELLO, HELLO])
-    assert messages == context.get_messages() == [HELLO, HELLO]
+    assert given == before
+
+
+def test_a_copy_of_a_template_leaves_it_as_it_was():
+    template = LLMContext([HELLO], [RIDE], {"stop": ["a"]})
+    context = copy.copy(template)
+    context.add_message(HELLO)
+    context.settings["stop"].append("b")
+    context.state["name"] = "Ada"
+    assert (template.messages, template.settings, template.state) == ([HELLO], {"stop": ["a"]}, {})
+    assert context.tools == [RIDE]
+
+
+def test_its_own_messages_and_foreign_objects_are_not_copied():
+    context = LLMContext([{**HELLO, "lock": (lock := threading.Lock())}])
+    [own] = context.messages
+    context.set_messages([own, HELLO])
+    context.messages += [HELLO]
+    assert context.messages[0] is own and own["lock"] is lock
+
+
+async def call_on(context, line, *, speaks=True):
+    async def agent(transport):
+        user, assistant = LLMContextAggregatorPair(context)
+        rest = [ScriptedLLM(["Noted."]), transport.output(), assistant] if speaks else []
+        async with open_pipeline([transport.input(), user, *rest]) as pipeline:
+            await pipeline.wait()
+
+    async def script(caller):
+        await caller.type(line)
+        await caller.wait(1)
+
+    return await simulate_call(agent, script)
+
+
+@pytest.mark.parametrize("speaks", [True, False])
+async def test_a_context_serves_one_call_unless_it_is_continued_on_purpose(speaks):
+    context = LLMContext()
+    await call_on(context, "I am Ada", speaks=speaks)
+    with pytest.raises(PipelineError) as refusal:
+        await call_on(context, "I am Bob", speaks=speaks)
+    assert "LLMContext(old.messages" in str(refusal.value.__cause__)
+    again = await call_on(LLMContext(context.messages), "Ada again")
+    assert [m["content"] for m in again.requests[0] if m["role"] == "user"] == [
+        "I am Ada",
+        "Ada again",
+    ]
+
+
+async def test_pipelines_without_a_transport_may_use_it_before_and_after_the_call():
+    context = LLMContext()
+    await run_frames([LLMContextAggregatorPair(context).user], [InputTextRawFrame("a")])
+    await call_on(context, "b")
+    await run_frames([LLMContextAggregatorPair(context).user], [InputTextRawFrame("c")])
+    assert [each["content"] for each in context.messages] == ["a", "b", "Noted.", "c"]
 
 
 def test_tools_and_settings():
@@ -88,10 +163,10 @@ def test_settings_must_be_a_dict(give):
 
 
 def test_assigning_messages_leaves_the_old_list_as_it_was():
-    context = LLMContext(old := [HELLO])
-    context.messages = new = []
+    context = LLMContext([HELLO])
+    old, context.messages = context.messages, []
     context.add_messages([HELLO, HELLO])
-    assert (old, new) == ([HELLO], [HELLO, HELLO])
+    assert (old, context.messages) == ([HELLO], [HELLO, HELLO])
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_trimming_keeps_instructions_running_calls_and_whole_rounds(kinds, limit
     assert contents(kept).count(json.dumps(RUNNING)) == kinds.count("r")
     assert all(message["role"] != "system" for message in kept[leading:][:1])
     if kinds.endswith("u") and "r" not in kinds:
-        assert kept[-1] is messages[-1]
+        assert kept[-1] == messages[-1]
         assert len(kept) <= max(limit, leading + 1)
 
 
@@ -92,7 +92,8 @@ def test_the_fewest_whole_turns_go_and_never_the_latest(kinds, limit, kept):
 
 
 async def test_every_request_of_a_long_call_is_within_the_limit():
-    user, assistant = pair = LLMContextAggregatorPair(LLMContext(messages := [SYSTEM]))
+    user, assistant = pair = LLMContextAggregatorPair(LLMContext([SYSTEM]))
+    messages = pair.context.messages
     llm = ScriptedLLM(echo)
     run = await run_frames([user, ContextTrimmer(pair.context, 4), llm, assistant], turns(*"abcd"))
     assert [len(request) for request in llm.requests] == [2, 4, 4, 4]

@@ -113,6 +113,7 @@ def insert_first(messages, parts):
 async def test_pictures_put_among_messages_that_were_already_sent_count_too(change):
     messages = [{"role": "user", "content": "Hi"} for _ in range(20)]
     user = LLMUserAggregator(LLMContext(messages), LLMUserAggregatorParams(recent_pictures=1))
+    messages = user.context.messages
     await user.process_frame(LLMRunFrame(), FrameDirection.DOWNSTREAM)
     change(messages, [image_message(picture(name).image)["content"][0] for name in "ab"])
     messages.append({"role": "assistant", "content": "I see."})
