@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, Literal
 
@@ -58,6 +58,10 @@ class Floor:
         self.changed_at = -math.inf  # when a reply or a tool last ended
         # Each is called when `is_protected` changes.
         self.listeners: list[Callable[[], object]] = []
+        # While a secret is collected, it takes the keys and typed text that a turn would have.
+        self.secret: Callable[[Frame], None] | None = None
+        # Each gives up the keys that it holds for a turn that has yet to end.
+        self.key_holders: list[Callable[[float], Sequence[Frame]]] = []
         self._holders: set[object] = set()
         self._released = trio.Event()
         self._notices = 0
@@ -152,6 +156,13 @@ class Floor:
         elif hearer in self._hearers:
             self._hearers.remove(hearer)
             self._caller_paused.set()
+
+    def begin_secret(self, take: Callable[[Frame], None]) -> None:
+        """`take` may get a frame twice, since the transcript follows the caller's turn too."""
+        self.secret = take
+        for give_up in self.key_holders:
+            for key in give_up(trio.current_time()):
+                take(key)
 
     def note_turn(self) -> None:
         self.turns += 1

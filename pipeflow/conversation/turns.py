@@ -76,7 +76,9 @@ class TurnTaking:
         # This turn.
         self._undecided: list[TextFrame] = []
         self._kept = ""
-        self._keys, self._keys_due = "", -math.inf
+        self._keys: list[InputDTMFFrame] = []
+        self._keys_due = -math.inf
+        floor.key_holders.append(self._give_up_keys)
         self._drafts = 0
         self._is_judged = self._is_unfinished = False
         # The latest sound, whose words may come after it has been closed.
@@ -112,8 +114,10 @@ class TurnTaking:
         """Follow the caller's words, a key, or one of `SIGNALS`."""
         self._follow_protection(now)
         self._order.forget_overdue(now)
-        if isinstance(frame, InputDTMFFrame):
-            self._take_key(frame.digit, now)
+        if self._floor.secret and isinstance(frame, InputDTMFFrame | InputTextRawFrame):
+            self._floor.secret(frame)  # it had already left the input
+        elif isinstance(frame, InputDTMFFrame):
+            self._take_key(frame, now)
         elif isinstance(frame, InputTextRawFrame):
             self._take_typed(frame)
         elif isinstance(frame, TextFrame):
@@ -275,11 +279,17 @@ class TurnTaking:
         self._keep_keys()
         self._keep(self._order.take_typed(frame))
 
-    def _take_key(self, key: str, now: float) -> None:
+    def _take_key(self, key: InputDTMFFrame, now: float) -> None:
         self._open_for_typing()
-        self._keys, self._keys_due = self._keys + key, now + self._params.keypad_pause
-        if key == "#":
+        self._keys, self._keys_due = [*self._keys, key], now + self._params.keypad_pause
+        if key.digit == "#":
             self._keep_keys()
+
+    def _give_up_keys(self, now: float) -> list[InputDTMFFrame]:
+        if self.is_over(now):
+            return []
+        keys, self._keys = self._keys, []
+        return keys
 
     def _open_for_typing(self) -> None:
         if self.state is S.MUTED:  # the muted sound's words must not join this turn
@@ -288,7 +298,8 @@ class TurnTaking:
         self._fire(self._words_event)
 
     def _keep_keys(self) -> None:
-        keys, self._keys, self._keys_due = self._keys, "", -math.inf
+        keys = "".join(key.digit for key in self._keys)
+        self._keys, self._keys_due = [], -math.inf
         if keys:
             self._keep([InputTextRawFrame(f"[keypad: {keys}]")])
 

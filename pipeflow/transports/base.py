@@ -9,6 +9,7 @@ from attrs import define, field
 
 from pipeflow.audio.echo.played import Played
 from pipeflow.audio.filters import Filters, made_filters
+from pipeflow.conversation.floor import Floor
 from pipeflow.frames import EndFrame
 from pipeflow.runtime.events import EventEmitter
 from pipeflow.transports.input import BaseInputTransport
@@ -96,15 +97,18 @@ class Transport(EventEmitter):
 
     @contextmanager
     def secret_keys(self) -> Iterator[SecretKeys]:
-        """Meanwhile the caller's keys go to this block alone, and their audio is muted."""
+        """Meanwhile keys and typing go to this block alone, and the caller's audio is muted."""
         if (earlier := self._input.secret) and not earlier.is_over:
             raise RuntimeError("another secret is being collected on this call")
         keys = self._input.secret = SecretKeys()
+        floor = Floor.of(self._input)
+        floor.begin_secret(keys.take_early)
         if self.end_reason:
             keys.end()
         try:
             yield keys
         finally:
+            floor.secret = None
             keys.end()
 
     def note_end(self, reason: str) -> None:

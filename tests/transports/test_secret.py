@@ -4,19 +4,28 @@ import pytest
 import trio
 from stages import Probe, make_agent
 
-from pipeflow import InputAudioRawFrame, ToolContext
+from pipeflow import (
+    FrameProcessor,
+    InputAudioRawFrame,
+    InputDTMFFrame,
+    LLMContextAggregatorPair,
+    ToolContext,
+    TurnAwareTranscriptProcessor,
+    open_pipeline,
+)
 from pipeflow.testing import ScriptedLLM, ToolCall, simulate_call
 
 
-async def call_with(script, **read):
+async def call_with(script, *, lookup=0, **read):
     async def ask(ctx: ToolContext):
+        await trio.sleep(lookup)
         with transports[0].secret_keys() as keys:
             await ctx.say("Key in your PIN.")
             pins.append(await keys.read(**read))
 
     async def agent(transport):
         transports.append(transport)
-        await make_agent(llm, tools=[ask], extra=[last])(transport)
+        await make_agent(llm, tools=[ask], extra=[last, transcript])(transport)
 
     async def whole_script(caller):
         await caller.type("Hi")
@@ -24,6 +33,8 @@ async def call_with(script, **read):
         await script(caller)
 
     transports, pins, last = [], [], Probe()
+    transcript = TurnAwareTranscriptProcessor()
+    transcript.add_event_handler("on_transcript_update", lambda update: last.seen.append(update))
     llm = ScriptedLLM(lambda messages: "Thanks." if len(messages) > 1 else ToolCall("ask"))
     call = await simulate_call(agent, whole_script)
     return pins, call, last.seen
@@ -70,3 +81,105 @@ async def test_later_keys_and_speech_are_ordinary_again():
     _, call, _ = await call_with(script)
     turns = [each["content"] for each in call.messages if each["role"] == "user"]
     assert turns == ["Hi", "[keypad: 1#]", "Bye"]
+
+
+def callers_turns(call):
+    return [each["content"] for each in call.messages if each["role"] == "user"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["7319."],
+        ["PIN #7319"],
+        ["it's 7-3-1-9, thanks"],
+        ["７３１９"],
+        ["٧٣١٩"],
+        ["seven three one nine", "7319"],
+    ],
+)
+async def test_nothing_that_is_typed_gets_past_the_block(lines):
+    async def script(caller):
+        await caller.wait(4)
+        for line in lines:
+            await caller.type(line)
+        await caller.wait(20)
+
+    pins, call, _ = await call_with(script, length=4)
+    assert (pins, callers_turns(call)) == (["7319"], ["Hi"])
+
+
+@pytest.mark.parametrize("lookup", [0.8, 1.3, 3])
+async def test_keys_that_came_just_before_are_the_secrets(lookup):
+    async def script(caller):
+        await caller.press("7319")
+        await caller.wait(20)
+
+    pins, call, seen = await call_with(script, lookup=lookup, length=4)
+    assert (pins, callers_turns(call)) == (["7319"], ["Hi"])
+    assert call.heard[-1] == "Thanks."
+    transcript = [
+        m.content for each in seen for m in getattr(each, "messages", ()) if type(m) is not dict
+    ]
+    assert transcript == ["Hi", *call.heard]
+
+
+async def test_a_key_that_is_between_the_input_and_the_aggregator_is_the_secrets_too():
+    class Slow(FrameProcessor):
+        handles = (InputDTMFFrame,)
+
+        async def process_frame(self, frame, direction):
+            await trio.sleep(isinstance(frame, InputDTMFFrame))
+            await self.push_frame(frame, direction)
+
+    async def agent(transport):
+        user, assistant = LLMContextAggregatorPair()
+        async with open_pipeline([transport.input(), Slow(), user, assistant]) as pipeline:
+            await trio.sleep(0.5)
+            with transport.secret_keys() as keys:
+                pins.append(await keys.read(1))
+            await pipeline.wait()
+
+    async def script(caller):
+        await caller.press("7")
+        await caller.wait(20)
+
+    pins = []
+    call = await simulate_call(agent, script)
+    assert (pins, call.messages) == (["7"], [])
+
+
+async def test_keys_that_come_after_a_timeout_are_dropped_however_slowly():
+    async def script(caller):
+        await caller.wait(15)
+        for key in "7319":
+            await caller.press(key)
+            await caller.wait(2.5)
+        await caller.wait(10)
+        await caller.press("1#")
+        await caller.listen()
+
+    pins, call, _ = await call_with(script, length=4)
+    assert (pins, callers_turns(call)) == ([None], ["Hi", "[keypad: 1#]"])
+
+
+async def test_text_that_comes_after_a_timeout_loses_only_its_digits():
+    async def script(caller):
+        await caller.wait(15)
+        for line in "7319.", "Sorry, 7319", "?":
+            await caller.type(line)
+            await caller.wait(2)
+
+    _, call, _ = await call_with(script)
+    assert callers_turns(call) == ["Hi", "Sorry, ••••", "?"]
+
+
+async def test_a_pin_given_during_the_prompt_and_again_after_it_stays_secret():
+    async def script(caller):
+        await caller.press("7319")
+        await caller.wait(4)
+        await caller.press("7319")
+        await caller.wait(9)
+
+    pins, call, _ = await call_with(script, length=4)
+    assert (pins, callers_turns(call)) == (["7319"], ["Hi"])
