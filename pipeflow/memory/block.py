@@ -30,17 +30,30 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).translate(_ANGLE_BRACKETS)
 
 
-def put_block(messages: list[Message], body: str) -> None:
-    """Make `body` the one block, at the end of the leading system message."""
-    block = f"<caller_memory>\n{body}\n</caller_memory>"
-    if not messages or messages[0]["role"] not in ("system", "developer"):
-        messages.insert(0, {"role": "system", "content": ""})
-    # Messages are replaced, never changed: many calls may share one dict of instructions.
-    for index, message in enumerate(messages):
-        if message["role"] in ("system", "developer"):
-            content = _rewritten(message.get("content") or "", "" if index else block)
-            if content != message.get("content"):
-                messages[index] = {**message, "content": content}
+class Block:
+    """Keeps one block in a call's messages, at the end of the leading system message."""
+
+    def __init__(self) -> None:
+        # The messages after the first, as last seen. While those stand, only new ones are read.
+        self._checked: list[Message] = []
+
+    def put(self, messages: list[Message], body: str) -> None:
+        if not messages or messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": ""})
+        _rewrite(messages, 0, f"<caller_memory>\n{body}\n</caller_memory>")
+        if messages[1 : len(self._checked) + 1] != self._checked:
+            self._checked = []
+        for index in range(len(self._checked) + 1, len(messages)):
+            _rewrite(messages, index, "")
+            self._checked.append(messages[index])
+
+
+def _rewrite(messages: list[Message], index: int, block: str) -> None:
+    # Replaced, never changed: a request under way may hold the old message.
+    if (message := messages[index])["role"] in ("system", "developer"):
+        content = _rewritten(message.get("content") or "", block)
+        if content != message.get("content"):
+            messages[index] = {**message, "content": content}
 
 
 def _rewritten(content: str | list[Message], block: str) -> str | list[Message]:

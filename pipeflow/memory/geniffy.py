@@ -80,6 +80,7 @@ class GeniffyStore(MemoryStore):
         return self._recallable([*matches[:MATCHES], *reversed(latest[:RECENT])], except_call)
 
     async def forget(self, caller: str) -> None:
+        await super().forget(caller)
         try:
             await self._client.forget_space(space_of(caller))
         except NotFoundError as error:

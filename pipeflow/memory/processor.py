@@ -2,31 +2,37 @@
 
 A turn joins `_unsaved` at once, and a background task moves those to the store in order, so no
 reply waits for a save. They stay there while the caller has no identity, or the store is failing.
-What is left is tried on `EndFrame`, and a last time, against one deadline, from `cleanup` on.
+What is left is tried on `EndFrame`, and against one deadline from `cleanup` on. After that it is
+the store's backlog that keeps trying.
 """
 
 import secrets
 from collections import deque
+from datetime import UTC, datetime
+from functools import cache
 from itertools import islice
 
 import trio
 
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import LLMContext
+from pipeflow.conversation.turn_rules import Act
+from pipeflow.conversation.turns import Step
 from pipeflow.conversation.user import LLMUserAggregator
 from pipeflow.frames import EndFrame, Frame, FrameDirection, LLMContextFrame
 from pipeflow.frames.messages import Message, text_of
 from pipeflow.memory import block
+from pipeflow.memory.default_file import default_path
 from pipeflow.memory.sqlite import SQLiteStore
 from pipeflow.memory.store import MemoryStore, Speaker, Turn, checked_caller
+from pipeflow.memory.unsaved import RETRY_AFTER, SAVE_TIMEOUT, save_waiting
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.processor import FrameProcessor
 
-# Seconds for one save, and for all that is left once the call has stopped. It is below the
-# default `cleanup_timeout`, so that a loss is reported as one.
-SAVE_TIMEOUT = 4.0
-RETRY_AFTER = 5.0
-MOST_UNSAVED = 1000
+MOST_UNSAVED = 10_000
+
+# One for all of an agent's calls, so that they share its limits and its backlog.
+_default_store = cache(SQLiteStore)
 
 
 class CallerMemory(FrameProcessor):
@@ -50,26 +56,31 @@ class CallerMemory(FrameProcessor):
             raise TypeError(not_a("a MemoryStore", store))
         if not recall_timeout > 0:
             raise ValueError("recall_timeout must be above zero")
-        self.store = SQLiteStore() if store is None else store
+        self.store = _default_store(default_path()) if store is None else store
         self._owns_store = store is None
         self._recall_timeout = recall_timeout
         self._caller = None if caller is None else checked_caller(caller)
         self._call = secrets.token_hex(8)
+        self._began = datetime.now(UTC)
         self._context: LLMContext | None = None
+        self._block = block.Block()
         self._known: str | None = None
-        self._is_forgotten = False
+        self._was_told_to_forget = False
         self._begun_before_identity: list[Message] = []
+        self._caller_has_words = self._words_predate_identity = False
         self._unsaved: deque[Turn] = deque(maxlen=MOST_UNSAVED)
         self._has_news = trio.Event()
-        self._saving = trio.Lock()
         self._last_chance: float | None = None
 
     @property
     def caller(self) -> str | None:
         return self._caller
 
-    async def identify(self, caller: str, *, save_earlier_turns: bool = True) -> None:
-        """Say who is calling, once you have checked. The block is filled when this returns."""
+    async def identify(self, caller: str, *, save_earlier_turns: bool = False) -> None:
+        """Say who is calling, once you have checked. The block is filled when this returns.
+
+        What was said until now is dropped by default, since it holds the answers to the check.
+        """
         if checked_caller(caller) == self._caller:
             return
         if self._caller is not None:
@@ -80,6 +91,7 @@ class CallerMemory(FrameProcessor):
         self._caller = caller
         if not save_earlier_turns:
             self._unsaved.clear()
+            self._words_predate_identity = self._caller_has_words
             if self._context and (assistant := LLMAssistantAggregator.serving(self._context, self)):
                 self._begun_before_identity = assistant.responses_under_way
         if self._context is not None:
@@ -91,12 +103,12 @@ class CallerMemory(FrameProcessor):
         """Delete this caller's memory, and save no more of this call. A store's error is raised."""
         if self._caller is None:
             raise RuntimeError("the caller has not been identified, so there is nobody to forget")
-        self._is_forgotten = True
+        self._was_told_to_forget = True
         self._unsaved.clear()
         if self._context is not None:
-            block.put_block(self._context.messages, self._block_body())
-        async with self._saving:  # or a save under way could land afterwards
-            await self.store.forget(self._caller)
+            self._block.put(self._context.messages, self._block_body())
+        await MemoryStore.forget(self.store, self._caller)  # in case the store's own leaves it out
+        await self.store.forget(self._caller)
 
     async def setup(self) -> None:
         stages = self.pipeline.processors if self.pipeline else [self]
@@ -107,7 +119,8 @@ class CallerMemory(FrameProcessor):
                 f"{self.name} needs a user aggregator before it, and that pair's assistant "
                 "aggregator in the same pipeline"
             )
-        self._context = assistant.context
+        self._context, self._began = assistant.context, datetime.now(UTC)
+        users[-1].step_listeners += (self._note_words,)
         # First, since an application's handler may be slow or be cancelled.
         users[-1].add_event_handler(
             "on_user_message", lambda text: self._keep("caller", text), first=True
@@ -118,6 +131,7 @@ class CallerMemory(FrameProcessor):
         # Daemons, because a stage that counts as busy can hold up a reply.
         self.start_task(self._keep_saving, daemon=True)
         self.start_task(self._expire, daemon=True)
+        self.store._backlog.resume()
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:
         if isinstance(frame, LLMContextFrame):
@@ -142,14 +156,28 @@ class CallerMemory(FrameProcessor):
                 await self.push_error(f"recall failed with {type(error).__name__}", error)
             if limit.cancelled_caught:
                 await self.push_error(f"recall took over {self._recall_timeout:g} s")
-        block.put_block(context.messages, self._block_body())
+        self._block.put(context.messages, self._block_body())
+
+    @property
+    def _is_forgotten(self) -> bool:
+        return self._was_told_to_forget or (
+            self._caller is not None and self.store._has_forgotten(self._caller, since=self._began)
+        )
 
     def _block_body(self) -> str:
         if self._caller is None:
             return block.UNIDENTIFIED
         return block.NOTHING_KNOWN if self._is_forgotten else self._known or block.UNAVAILABLE
 
+    def _note_words(self, steps: list[Step], cause: Frame | None) -> None:
+        self._caller_has_words |= any(step.act is Act.KEEP for step in steps)
+
     async def _keep(self, speaker: Speaker, text: str) -> None:
+        if speaker == "caller":
+            is_earlier = self._words_predate_identity
+            self._caller_has_words = self._words_predate_identity = False
+            if is_earlier:
+                return
         # The reply that asked for the check is still playing, and may repeat the secret.
         if speaker == "agent" and self._begun_before_identity:
             earlier = self._begun_before_identity
@@ -157,7 +185,10 @@ class CallerMemory(FrameProcessor):
             if len(self._begun_before_identity) < len(earlier):
                 return
         if not self._is_forgotten:
-            self._unsaved.append(Turn(speaker, text, call=self._call))
+            is_full = len(self._unsaved) == MOST_UNSAVED
+            self._unsaved.append(Turn(speaker, text, call=self._call, call_began=self._began))
+            if is_full and self._caller is not None:
+                await self.push_error("a turn was dropped, since too many were waiting to be saved")
             await self._save_soon()
 
     async def _save_soon(self) -> None:
@@ -175,28 +206,24 @@ class CallerMemory(FrameProcessor):
 
     async def _save(self, *, shield: bool = False) -> bool:
         """Save the waiting turns in order, and say whether that worked."""
-        async with self._saving:
-            while self._unsaved and self._caller is not None:
-                await trio.lowlevel.checkpoint_if_cancelled()
-                turn = self._unsaved[0]
-                try:
-                    # Shielded, a save that is under way when the call stops is not made twice.
-                    with trio.fail_after(SAVE_TIMEOUT, shield=shield):
-                        await self.store.save(self._caller, [turn])
-                except Exception as error:
-                    await self.push_error(f"saving failed with {type(error).__name__}", error)
-                    return False
-                if self._unsaved and self._unsaved[0] is turn:
-                    self._unsaved.popleft()
+        try:
+            if self._unsaved and self._caller is not None:
+                await save_waiting(self.store, self._caller, self._unsaved, shield=shield)
+        except Exception as error:
+            await self.push_error(f"saving failed with {type(error).__name__}", error)
+            return False
         return True
 
     async def _save_the_rest(self) -> None:
         if self._last_chance is None:
             self._last_chance = trio.current_time() + SAVE_TIMEOUT
-        is_saved = False
-        with trio.move_on_at(self._last_chance):
-            is_saved = await self._save()
-        if self._unsaved and not is_saved:
+        try:
+            with trio.move_on_at(self._last_chance):
+                await self._save()
+        finally:  # cleanup may be cut short
+            if self._unsaved and self._caller is not None:
+                self.store._backlog.keep(self._call, self._caller, self._unsaved)
+        if self._unsaved and self._caller is not None:
             await self.push_error(f"the call ended with {len(self._unsaved)} of its turns unsaved")
         if self._owns_store:
             await self.store.aclose()

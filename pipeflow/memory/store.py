@@ -4,11 +4,14 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Literal, get_args
+from weakref import WeakValueDictionary
 
 import trio
-from attrs import field, frozen, validators
+from attrs import Factory, field, frozen, validators
 
+from pipeflow.memory.unsaved import Backlog
 from pipeflow.runtime.errors import not_a
 
 # A recall gives this many of the latest turns, and this many older ones that fit the query.
@@ -16,6 +19,8 @@ RECENT = 20
 MATCHES = 6
 
 LONGEST_ID = 256
+# A store notes that it has forgotten a caller for this long, which no call or late save outlasts.
+FORGOTTEN_FOR = timedelta(days=7)
 
 Speaker = Literal["caller", "agent", "note"]
 
@@ -37,6 +42,14 @@ class Turn:
     text: str = field(converter=_storable, repr=False)
     said_at: datetime = field(factory=lambda: datetime.now(UTC), converter=_in_utc)
     call: str = ""
+    # Once a caller is forgotten, no call of theirs that had begun is saved. It is not stored.
+    call_began: datetime = field(
+        default=Factory(lambda turn: turn.said_at, takes_self=True),
+        converter=_in_utc,
+        kw_only=True,
+        eq=False,
+        repr=False,
+    )
 
 
 def checked_caller(caller: str) -> str:
@@ -72,7 +85,17 @@ class MemoryStore(trio.abc.AsyncResource):
 
     @abstractmethod
     async def forget(self, caller: str) -> None:
-        """Delete all that is kept of `caller`."""
+        """Delete all that is kept of `caller`. An override begins by awaiting this one.
+
+        That stops this process from saving any more of the calls that have already begun.
+        """
+        now, forgotten = datetime.now(UTC), self._forgotten
+        forgotten.pop(checked_caller(caller), None)
+        forgotten[caller] = now
+        while forgotten[oldest := next(iter(forgotten))] < now - FORGOTTEN_FOR:
+            del forgotten[oldest]
+        async with self._lock_for(caller):  # or a save under way could land afterwards
+            pass
 
     async def expire(self) -> None:
         """Delete every caller's turns that are older than `retention`."""
@@ -81,6 +104,31 @@ class MemoryStore(trio.abc.AsyncResource):
 
     async def aclose(self) -> None:
         """Release any connections."""
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._backlog.try_once()
+        await self.aclose()
+
+    # These three are made on first use, since a subclass need not call `__init__`.
+
+    @cached_property
+    def _backlog(self) -> Backlog:
+        return Backlog(self)
+
+    @cached_property
+    def _forgotten(self) -> dict[str, datetime]:
+        return {}
+
+    @cached_property
+    def _locks(self) -> WeakValueDictionary[tuple[object, str], trio.Lock]:
+        return WeakValueDictionary()
+
+    def _lock_for(self, caller: str) -> trio.Lock:
+        # A lock works within one trio run, and simulated calls may each have their own.
+        return self._locks.setdefault((trio.lowlevel.current_trio_token(), caller), trio.Lock())
+
+    def _has_forgotten(self, caller: str, *, since: datetime) -> bool:
+        return caller in self._forgotten and self._forgotten[caller] >= since
 
     def _cutoff(self) -> float:
         """The Unix time before which turns have expired."""

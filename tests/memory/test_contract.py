@@ -142,3 +142,17 @@ async def test_kill_9_loses_only_the_turn_under_way(store, place):
             process.kill()
     assert process.returncode == -signal.SIGKILL
     assert await texts(store) == ["I live in Oslo", "Noted.", "Tell me a story"]
+
+
+async def test_forgetting_stops_a_call_under_way_but_not_the_next(store):
+    async def script(caller):
+        await caller.type("I live in Oslo")
+        await caller.listen()
+        await store.forget(ADA)
+        await caller.type("As I said, Oslo")
+        await caller.listen()
+
+    await chat(agent_with(CallerMemory(store, caller=ADA), ScriptedLLM(["A.", "B."])), script)
+    assert await texts(store) == []
+    await chat(agent_with(CallerMemory(store, caller=ADA), ScriptedLLM(["Hello."])), ["Hi"])
+    assert await texts(store) == ["Hi", "Hello."]

@@ -47,6 +47,7 @@ class ListStore(MemoryStore):
         return [turn for turn in self.turns.get(caller, ()) if turn.call != except_call]
 
     async def forget(self, caller):
+        await super().forget(caller)
         self.turns[caller] = []
 
     @property

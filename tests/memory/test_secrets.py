@@ -1,6 +1,14 @@
+import trio
 from stages import make_agent
 
-from pipeflow import Pipeline
+from pipeflow import (
+    LLMContextAggregatorPair,
+    Pipeline,
+    TranscriptionFrame,
+    UserStartedSpeakingFrame,
+    UserStoppedSpeakingFrame,
+    open_pipeline,
+)
 from pipeflow.memory import CallerMemory, SQLiteStore
 from pipeflow.testing import ScriptedLLM, ToolCall, simulate_call
 
@@ -10,10 +18,21 @@ async def test_a_reply_that_began_before_the_identity_is_dropped_with_the_earlie
         memory = CallerMemory(store)
 
         async def check():
-            await memory.identify("account", save_earlier_turns=False)
+            await memory.identify("account")
 
         llm = ScriptedLLM([["Checking 4321 now.", ToolCall("check")], "Welcome."])
         agent = make_agent(Pipeline([memory, llm]), tools=[check])
         call = await simulate_call(agent, ["My PIN is 4321"])
         assert call.heard == ["Checking 4321 now.", "Welcome."]
         assert [turn.text for turn in await store.recall("account", "4321")] == ["Welcome."]
+
+
+async def test_so_is_the_turn_that_the_caller_is_in(store):
+    memory = CallerMemory(store)
+    user, assistant = LLMContextAggregatorPair()
+    async with open_pipeline([user, memory, ScriptedLLM(["Welcome."]), assistant]) as pipeline:
+        await pipeline.queue_frames([UserStartedSpeakingFrame(), TranscriptionFrame("4321")])
+        await trio.testing.wait_all_tasks_blocked()
+        await memory.identify("account")
+        await pipeline.queue_frame(UserStoppedSpeakingFrame())
+    assert [turn.text for turn in await store.recall("account", "")] == ["Welcome."]
