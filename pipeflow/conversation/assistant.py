@@ -146,7 +146,7 @@ class LLMAssistantAggregator(LLMContextAggregator):
             await self._turn.flush()
             asked = {"role": self.role, "content": None, "tool_calls": [as_message_part(call)]}
             messages = [asked, result_message(call, frame.result)]
-            self._context.add_messages(messages)
+            self._context.messages.extend(messages)
             self._stored.append(("", messages))
 
     async def _store(self, text: str) -> None:

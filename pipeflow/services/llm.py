@@ -14,6 +14,7 @@ from typing import Any, ClassVar, get_args
 
 import trio
 
+from pipeflow.conversation.aggregator import claim_for_call
 from pipeflow.conversation.assistant import LLMAssistantAggregator
 from pipeflow.conversation.context import ContextChange, LLMContext
 from pipeflow.conversation.floor import Floor
@@ -155,6 +156,7 @@ class LLMService(Service):
             self._context, self._rounds = frame.context, 0
             return await self._reply()
         if own := self._own_context:
+            claim_for_call(own, self)
             if isinstance(frame, LLMRunFrame) and direction is FrameDirection.DOWNSTREAM:
                 self._context, self._rounds = own, 0
                 return await self._reply()

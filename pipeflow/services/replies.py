@@ -1,7 +1,6 @@
 """Where a model's response goes, as it arrives."""
 
 from collections.abc import Callable
-from copy import copy
 from itertools import takewhile
 from typing import ClassVar, TypeVar
 
@@ -57,12 +56,12 @@ class TextReply(Reply[str | ToolCall]):
     def _to_ask(self) -> LLMContext:
         if not (self._changes or self._is_prompted):
             return self._context
-        contents, asked = {id(each): new for each, new in self._changes}, copy(self._context)
-        asked.messages = [
+        context, contents = self._context, {id(each): new for each, new in self._changes}
+        messages = [
             each | {"content": contents[id(each)]} if id(each) in contents else each
-            for each in asked.messages
+            for each in context.messages
         ] + [GO_ON] * self._is_prompted
-        return asked
+        return LLMContext(messages, context.tools, context.settings, state=context.state)
 
     def lighten(self) -> bool:
         self._changes = next(self._lighter, [])

@@ -167,8 +167,7 @@ async def test_a_custom_llms_call_is_stored_in_order_with_one_result_and_announc
         {"role": "assistant", "content": "Two."},
     ]
     announced = [m for frame in run.downstream.of(LLMMessagesAppendFrame) for m in frame.messages]
-    assert announced[2]["tool_call_id"] == "c1"  # announced once, though its result changed
-    assert announced[:2] + announced[3:] == pair.context.messages[:2] + pair.context.messages[3:]
+    assert announced == pair.context.messages
 
 
 async def test_results_join_calls_that_a_custom_llm_stored_itself():

@@ -21,7 +21,7 @@ from pipeflow import (
 )
 from pipeflow.services.base import ServiceError
 from pipeflow.services.llm import LLMService
-from pipeflow.testing import At, Pause, ScriptedLLM, assert_frames, run_frames
+from pipeflow.testing import At, Pause, ScriptedLLM, assert_frames, run_frames, simulate_call
 
 ASK = LLMContextFrame(LLMContext())
 HI = {"role": "user", "content": "Hi"}
@@ -123,3 +123,17 @@ async def test_a_completion_runs_beside_a_reply_and_pushes_nothing(autojump_cloc
 async def test_a_completion_raises_its_trouble(llm, problem, autojump_clock):
     with pytest.raises(ServiceError, match=problem):
         await llm.complete(LLMContext())
+
+
+async def test_a_context_that_only_the_llm_has_serves_one_call_too():
+    shared = LLMContext()
+
+    async def agent(transport):
+        (llm := ScriptedLLM([])).set_context(shared)
+        async with open_pipeline([transport.input(), llm, transport.output()]) as pipeline:
+            await pipeline.wait()
+
+    await simulate_call(agent, [])
+    with pytest.raises(PipelineError) as refused:
+        await simulate_call(agent, [])
+    assert "has served another call" in str(refused.value.__cause__)
