@@ -1,6 +1,7 @@
 """Gathers streamed text into sentences."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from trio.abc import SendChannel
 
@@ -19,10 +20,21 @@ from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.timer import Timer
 from pipeflow.text.sentences import SentenceSplitter
 
-# Seconds without more text after which a stop that might have been a decimal point is a stop.
+# Seconds without more text after which a stop is taken for the end of its sentence.
 PAUSE = 0.3
+# One that may be a decimal point waits for the end of its response. Outside a response no end is
+# coming, so it waits this many pauses.
+PAUSES_IN_DOUBT = 5
 
 RESPONSE_MARKERS = (LLMFullResponseStartFrame, LLMFullResponseEndFrame, ReplyEndFrame)
+
+
+class HeldText(Protocol):
+    @property
+    def at_possible_end(self) -> bool: ...
+
+    @property
+    def may_go_on(self) -> bool: ...
 
 
 class FlushOnPause(Combinator[str]):
@@ -32,22 +44,30 @@ class FlushOnPause(Combinator[str]):
         self,
         processor: FrameProcessor,
         into: Combinator[str],
-        at_possible_end: Callable[[], bool],
+        held: HeldText,
         pause: float = PAUSE,
     ) -> None:
         super().__init__(into)
         self.in_response = False
         check_seconds("pause", pause)
-        self._into, self._at_possible_end, self._pause = into, at_possible_end, pause
+        self._into, self._held, self._pause = into, held, pause
         self._timer = Timer(processor, self._on_pause)
         # Within a response more is sure to come, and a lock-step branch must not wait for it.
         self._idle_timer = Timer(processor, self._on_pause, daemon=True)
 
+    @property
+    def patience(self) -> float:
+        """The seconds without text that end what is held, outside a response."""
+        return self._pause * (PAUSES_IN_DOUBT if self._held.may_go_on else 1)
+
     async def accept(self, item: str) -> None:
         self._cancel_timers()
         await self._into.send(item)
-        if self._at_possible_end():
-            (self._idle_timer if self.in_response else self._timer).set(self._pause)
+        if self._held.at_possible_end:
+            if self.in_response:
+                self._idle_timer.set(self._pause)
+            else:
+                self._timer.set(self.patience)
 
     async def release(self) -> None:
         self._cancel_timers()
@@ -64,7 +84,8 @@ class FlushOnPause(Combinator[str]):
         self._idle_timer.cancel()
 
     async def _on_pause(self) -> None:
-        if self._at_possible_end():  # an interruption may have emptied it
+        held = self._held  # an interruption may have emptied it
+        if held.at_possible_end and not (self.in_response and held.may_go_on):
             await self.flush()
 
 
@@ -76,7 +97,7 @@ class Sentences(FlushOnPause):
     ) -> None:
         splitter = SentenceSplitter()
         sentences = Regroup(splitter, Filter(lambda text: not text.isspace(), into))
-        super().__init__(processor, sentences, lambda: splitter.at_possible_end, pause)
+        super().__init__(processor, sentences, splitter, pause)
 
 
 class SentenceAggregator(ChannelProcessor):

@@ -25,6 +25,11 @@ class BaseTextAggregator:
         """Whether the held text should be flushed if no more comes for a moment."""
         return False
 
+    @property
+    def may_go_on(self) -> bool:
+        """Whether that end may be the middle of something, such as "0.5", and so must wait."""
+        return False
+
     def aggregate(self, text: str) -> AsyncIterator[Aggregation]:
         """Take the next piece of text, and yield the units that it completes."""
         raise NotImplementedError(f"{type(self).__name__} must define aggregate()")
@@ -65,6 +70,10 @@ class SimpleTextAggregator(BaseTextAggregator):
     @property
     def at_possible_end(self) -> bool:
         return self._splitter.at_possible_end
+
+    @property
+    def may_go_on(self) -> bool:
+        return self._splitter.may_go_on
 
     def aggregate(self, text: str) -> AsyncIterator[Aggregation]:
         units = self._splitter.feed(text)

@@ -54,7 +54,7 @@ class LLMTextProcessor(ChannelProcessor):
 
         def compose(out: SendChannel[Frame]) -> SendChannel[Frame]:
             units = _Aggregate(aggregator, Map(_as_frame, out))
-            self._text = FlushOnPause(self, units, lambda: aggregator.at_possible_end)
+            self._text = FlushOnPause(self, units, aggregator)
             tokens: Map[TextFrame, str] = Map(lambda frame: frame.text, self._text)
             return Route(lambda frame: isinstance(frame, TextFrame), tokens, Sink(self._pass_on))
 

@@ -25,6 +25,9 @@ HANGUL = "\uac00-\ud7a3"
 UNSPACED = HAN_AND_KANA + "\u0e01-\u0fff\u1000-\u109f\u1780-\u17ff"
 OPENING = r"(\[{“‘„«¿¡「『（【《〈"
 CLOSING = r")\]}”’」』）】》〉"
+# These have no other use, so they end a sentence even with no space after them.
+SURE_STOPS = "。｡！？।॥؟۔።፧։။។"
+STOPS = ".．…!?‼⁇⁈⁉\u037e" + SURE_STOPS
 
 ALPHANUMERIC = r"[^\W_]"
 EMOJI_RUN = rf"[{EMOJI}][{EMOJI}\u200d]*+"

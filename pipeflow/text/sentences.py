@@ -4,15 +4,24 @@ import re
 
 import attrs
 
-from pipeflow.text.patterns import TAG, UNFINISHED_TAG, compiled
-from pipeflow.text.stops import STOPS, Stop
+from pipeflow.text.patterns import STOPS, TAG, UNFINISHED_TAG, compiled
+from pipeflow.text.stops import Stop
+from pipeflow.text.tags import ends_inside_pair
 
 MAX_PIECE_LENGTH = 500
 
-_BOUNDARY_MARKS = frozenset(STOPS + "\n")
-_BOUNDARY_MARK = f"[{STOPS}\n]"
+# Thai and Lao have no stop. A space parts sentences, but also phrases and names, so it counts
+# only after a polite ending or a long stretch. The letter after it is what shows it.
+_THAI_INITIALS = "".join(
+    chr(base + at) for base in (0xE00, 0xE80) for at in (*range(0x01, 0x2F), *range(0x40, 0x45))
+)
+_POLITE_ENDINGS = ("ค่ะ", "คะ", "ครับ", "จ้ะ", "จ้า", "ເຈົ້າ", "ເດີ")
+_LONG_STRETCH = 60
+
+_BOUNDARY_MARKS = frozenset(STOPS + "\n" + _THAI_INITIALS)
+_BOUNDARY_MARK = f"[{STOPS}\n{_THAI_INITIALS}](?:(?<![{_THAI_INITIALS}])|(?<=[\u0e01-\u0ecd] .))"
 # Where to break text that has gone on too long, best first.
-_FORCED_BREAKS = (r"[,;:،؛](?=\s)|[，、；：—]", r"\S(?=\s)", r"[\s\S](?=[\w<])")
+_FORCED_BREAKS = (r"[,;:،؛](?=\s)|[，、；：—]", r"\S(?=\s)", r"[^\d.,](?=[\w<])")
 
 
 @attrs.define(eq=False, repr=False)
@@ -21,7 +30,7 @@ class SentenceSplitter:
 
     The pieces join to exactly the input, and are the same however it was chunked. Whitespace
     between sentences leads the next piece. A line break ends a piece too, and none is longer
-    than `MAX_PIECE_LENGTH`.
+    than `MAX_PIECE_LENGTH`. Short of that, a pair of tags such as `<spell>` is not cut.
     """
 
     _held: str = attrs.field(default="", init=False)
@@ -32,6 +41,13 @@ class SentenceSplitter:
     def at_possible_end(self) -> bool:
         """Whether the text ends in a stop that may well end a sentence, if nothing follows."""
         return self._is_undecided and Stop(self._held, self._scanned).could_end_text
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether a cut at that stop could change what is said, as it would in "0.5"."""
+        if not self._is_undecided:
+            return False
+        return Stop(self._held, self._scanned).may_be_inside_phrase or ends_inside_pair(self._held)
 
     def feed(self, text: str) -> list[str]:
         """Add text, and return the sentences that it completes."""
@@ -71,16 +87,22 @@ class SentenceSplitter:
             if _inside_tag(held, index):
                 self._scanned = index + 1
             elif mark[0] == "\n":
-                if end := len(held[:index].rstrip()):
+                if (end := len(held[:index].rstrip())) and not ends_inside_pair(held[:end]):
                     return end
-                self._scanned = len(held) - len(held.lstrip())
+                self._scanned = len(held) - len(held[index:].lstrip())
+            elif mark[0] not in STOPS:
+                before = held[: index - 1]
+                is_over = before.endswith(_POLITE_ENDINGS) or index > _LONG_STRETCH
+                if is_over and not ends_inside_pair(before):
+                    return len(before)
+                self._scanned = index + 1
             else:
                 # A stop can't be judged until something follows it.
                 stop = Stop(held, index) if index + 1 < len(held) else None
                 if stop is None or (ends_sentence := stop.ends_sentence()) is None:
                     self._scanned, self._is_undecided = index, True
                     break
-                if ends_sentence:
+                if ends_sentence and not ends_inside_pair(held[: stop.end]):
                     return stop.end
                 self._scanned = stop.end
         if len(held) < MAX_PIECE_LENGTH:

@@ -7,12 +7,18 @@ changes a True or a False, which is why chunking makes no difference to the spli
 import re
 
 from pipeflow.text import vocabulary
-from pipeflow.text.patterns import ALPHANUMERIC, CLOSING, EMOJI_RUN, HAN_AND_KANA, OPENING, compiled
+from pipeflow.text.patterns import (
+    ALPHANUMERIC,
+    CLOSING,
+    EMOJI_RUN,
+    HAN_AND_KANA,
+    OPENING,
+    STOPS,
+    SURE_STOPS,
+    compiled,
+)
 
-# These have no other use, so they end a sentence even with no space after them.
-_SURE_STOPS = frozenset("。｡！？।॥؟۔።፧։။។")
-STOPS = ".．…!?‼⁇⁈⁉\u037e" + "".join(sorted(_SURE_STOPS))
-
+_SURE_STOPS = frozenset(SURE_STOPS)
 _STOP = rf"""(?x)
     (?P<marks> (?: [{STOPS}]++ | [ ]\.(?!\w) )+ )
     (?P<closers> (?:
@@ -30,6 +36,12 @@ _BEFORE_WORD = rf"[{OPENING}\"*_>—–-]"
 _LIST_NUMBER = r"[\s#>*_(-]*+(?:\d{1,2}(?:\.\d{1,2})*|[A-Za-z]|[IVX]{2,4}|[ivx]{2,4})"
 _INITIALS = r"(?:[^\W\d_]{1,2}\.)+[^\W\d_]{1,2}"
 _OPENING_TIME = r"\s*(?:At|By|Around|After|Before|Until|From) [\d:]+ ?[ap]\.m"
+_ADDRESS = r"[@/\\=]|\w[._]\w|\b(?i:www)\Z"
+# Dates with spaces in them: "5. 3. 2027" and "2027. 3. 5.".
+_DAY_OR_YEAR = r"(?<![\w.,:$€£])(?:[0-3]?\d|(?:19|20)\d\d)"
+_MONTH = r"(?:0?[1-9]|1[0-2])"
+_NO_VOWELS = r"(?i)[b-df-hj-np-tv-xz]{2,4}"
+_ONE_SYLLABLE = r"[\u0900-\u0e7f]{1,3}"  # in the scripts of India, and Thai
 
 
 class Stop:
@@ -47,6 +59,7 @@ class Stop:
         self._next_character = (word or after)[:1]
         self._is_full_stop = self._marks == "."
         self._before = text[:index]  # the sentence so far
+        self._rest = text[match.end("space") :]
         self._word = _last_word(self._before)  # the one that the stop is attached to, if any
 
     @property
@@ -57,6 +70,20 @@ class Stop:
         if self._is_full_stop and (self._follows_letter() or self._follows_ordinal()):
             return False
         return not self._introduces()
+
+    @property
+    def may_be_inside_phrase(self) -> bool:
+        """Whether it may be part of a number, an address or a short form, which a cut changes."""
+        if self._closers or self._emoji or not _SURE_STOPS.isdisjoint(self._marks):
+            return False
+        if self._is_full_stop and _comes_before_something(self._word):
+            return True
+        if self._space:
+            return False
+        is_point = self._marks in (".", "．")
+        if is_point and (not self._word or self._word[-1].isdigit()):
+            return True
+        return bool(compiled(_ADDRESS).search(self._word))
 
     def ends_sentence(self) -> bool | None:
         marks, following = self._marks, self._next_character
@@ -87,12 +114,33 @@ class Stop:
             return True
         return _listed(self._word, vocabulary.LEADING) and not self._follows_street()
 
-    def _ends_without_space(self) -> bool:
-        """Chinese and Japanese are sometimes typed with Western stops."""
+    def _ends_without_space(self) -> bool | None:
         if self._marks[-1] == "…" or self._marks.endswith(".."):
             return False
         around = self._before[-1] + self._next_character
-        return bool(re.fullmatch(f"[{HAN_AND_KANA}]{{2}}", around))
+        if re.fullmatch(f"[{HAN_AND_KANA}]{{2}}", around):  # sometimes typed with Western stops
+            return True
+        return self._next_character.isupper() and self._space_was_left_out()
+
+    def _space_was_left_out(self) -> bool | None:
+        """Tell "Let me check.One moment" from "Ann.Lee@example.com" and "St.Louis"."""
+        word, following, after = self._word, self._next_word, self._after_next_word
+        if self._openers.endswith(("¿", "¡")):
+            return True
+        is_figure_or_time = compiled(r"[$€£]?[\d.,:]+%?|[\d:]*[ap]\.m").fullmatch(word)
+        if not word or (compiled(_ADDRESS).search(word) and not is_figure_or_time):
+            return False
+        if not after:
+            return None
+        if following in vocabulary.OPENERS and len(word) + len(following) > 2:
+            return after.isspace() or after in ",'’!?" or (after == "." and len(following) > 4)
+        if not (following[1:].islower() and (after.isspace() or after in ",'’!?")):
+            return False
+        if not self._is_full_stop:
+            return True
+        is_name = not word.islower() and self._before.strip() != word
+        is_plain_word = not (is_name or _may_be_short_form(word))
+        return is_plain_word and following.lower() not in vocabulary.DOMAINS
 
     def _ellipsis_ends_sentence(self) -> bool | None:
         if not self._next_character.isupper():
@@ -103,6 +151,10 @@ class Stop:
         following, word = self._next_character, self._word
         if self._openers.endswith(("¿", "¡")):
             return True
+        if word[-1:].isdigit() and (is_in_date := self._is_in_date()) is not False:
+            return None if is_in_date is None else False
+        if following.isdigit() and self._looks_short_for_something():
+            return False
         if _may_be_short_form(word):
             word = compiled(r"^[\d:]+(?=[ap]\.m)").sub("", word)  # "9a.m"
             if _listed(word, vocabulary.TRAILING):
@@ -115,6 +167,7 @@ class Stop:
                 return True
             if (
                 _listed(word, vocabulary.BEFORE_NAME)
+                or word.endswith(vocabulary.STREET_ENDINGS)
                 or compiled(_INITIALS).fullmatch(word)
                 or self._follows_letter()
                 or self._follows_street()
@@ -129,6 +182,30 @@ class Stop:
         if word.isdigit() and len(word) <= 2:
             return self._next_word_is_not(vocabulary.AFTER_ORDINAL)
         return True
+
+    def _is_in_date(self) -> bool | None:
+        before, following = self._before[-16:], self._next_character
+        if compiled(rf"\d{{4}}\. ?{_MONTH}\. ?\d\d?\Z").search(before):
+            return not (following.isupper() or self._closers)
+        if not following.isdigit():
+            return False
+        if compiled(rf"{_DAY_OR_YEAR}\. ?{_MONTH}\Z").search(before):
+            return True
+        if not compiled(rf"{_DAY_OR_YEAR}\Z").search(before):
+            return False
+        month = compiled(rf"{_MONTH}\. ?+(\S)").match(self._rest)
+        if month:
+            return not month[1].isupper()  # or it is the next number of a list
+        return None if compiled(r"\d\d?(?:\. ?)?").fullmatch(self._rest) else False
+
+    def _looks_short_for_something(self) -> bool:
+        """Before a number, a short form is known by its shape in languages that have no list."""
+        word = self._word
+        if self._closers or not word or word.lower() in vocabulary.UNITS:
+            return False
+        if word.isascii():
+            return word[1:].islower() and bool(compiled(_NO_VOWELS).fullmatch(word))
+        return bool(compiled(_ONE_SYLLABLE).fullmatch(word))
 
     def _lower_case_opens_sentence(self) -> bool | None:
         if self._closers:
@@ -189,7 +266,14 @@ def _last_word(text: str) -> str:
 
 def _may_be_short_form(word: str) -> bool:
     """An abbreviation, an initial or an ordinal, whose stop may be part of it."""
-    return len(word) == 1 or not word.isalpha() or word.lower() in vocabulary.ABBREVIATIONS
+    if len(word) == 1 or not word.isalpha() or word.endswith(vocabulary.STREET_ENDINGS):
+        return True
+    return word.lower() in vocabulary.ABBREVIATIONS
+
+
+def _comes_before_something(word: str) -> bool:
+    is_listed = _listed(word, vocabulary.BEFORE_NAME) or _listed(word, vocabulary.BEFORE_NUMBER)
+    return is_listed or word.endswith(vocabulary.STREET_ENDINGS)
 
 
 def _listed(word: str, words: frozenset[str]) -> bool:

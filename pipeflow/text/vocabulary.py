@@ -1,4 +1,4 @@
-"""Words that tell what a full stop means, in English and the larger European languages.
+"""Words that tell what a full stop means, in English and other widely spoken languages.
 
 An entry in lower case matches in any case. One with a capital matches only as written, because
 in lower case it is an ordinary word.
@@ -17,12 +17,15 @@ LEADING = word_set("""
     mme mmes mlle MM Pr Mgr env Sig sig.ra dott dott.ssa prof.ssa avv dhr mevr bijv
     Hr Hrn Dipl z.b d.h u.a bzw bspw ca ggf evtl inkl zzgl vgl sog
     ул пр им проф тов напр т.е т.к डॉ प्रो श्री
+    ul np tzw tzn tj m.in inż św ks např tzv nám mudr judr napr t.ex bl.a f.eks bijz mw esim
+    Sn Dna Bpk Jl вул просп пров бул
 """)
 
 # Abbreviations that may end a sentence but often come before a name: "St. Louis", "Apt. B".
 BEFORE_NAME = word_set("""
     st ste Ft sr jr prof Co corp bros dept univ assn natl intl Apt bldg rm ave blvd rd ln hwy Ct
     mon tue tues Wed thu thur thurs fri Sat Sun ud uds UU
+    pl os lek mgr Cad Sok Mah bd Sta Sto pza пер наб пл обл
 """)
 
 # Abbreviations that follow what they belong to, so a capital after them starts a sentence.
@@ -35,7 +38,15 @@ TRAILING = word_set("""
 BEFORE_NUMBER = word_set("""
     no nos nr núm num nº fig figs vol ch chap art para pp pg pág ext tel ref acct apt rte est max
     avg ver ed eq Rs abs str стр кв jan feb mar apr jun jul aug sep sept oct nov dec okt dez
+    godz lok pok ust poz hod čís odst kl klo tlf kr blz zi whg kap ene abr dic janv
+    févr avr juil déc pag dpto dto sz стор буд корп каб тел оф ок рис ст гл грн रु रू
 """)
+# Units, which follow their number. They are told from short forms that have no vowel either.
+UNITS = word_set("mg mcg kg km cm mm ml ms mph kph hr hrs lb lbs ft pm tsp tbsp hmm")
+# A German or Dutch street is one word: "Hauptstr. 5".
+STREET_ENDINGS = ("str", "Str")
+# What may follow the dot of an address, even with a capital.
+DOMAINS = word_set("com org net gov edu info biz io co ai app dev uk de fr js pdf")
 
 # Capitalised words that go on from a time of day: "9 a.m. Monday", "5 p.m. Eastern".
 AFTER_TIME = word_set("""

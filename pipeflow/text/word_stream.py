@@ -1,13 +1,18 @@
 """Finds whole words in text that arrives in pieces."""
 
+from pipeflow.text.patterns import compiled
 from pipeflow.text.sentences import MAX_PIECE_LENGTH
+from pipeflow.text.tags import ends_inside_pair
 from pipeflow.text.words import split_words
+
+# How these are read depends on the next word: "$2 million", "(415) 555-0100".
+_OPENS_FIGURE = r"[$€£][\d.,]*\d\Z|\(\d{3}\)\Z"
 
 
 class WordSplitter:
     """Like `SentenceSplitter`, for words: one is released when the next begins."""
 
-    at_possible_end = False
+    at_possible_end = may_go_on = False
 
     def __init__(self) -> None:
         self._held = ""
@@ -34,7 +39,7 @@ class WordSplitter:
 
 
 class SpokenWordSplitter(WordSplitter):
-    """Keeps signs with the word that follows them, and a link in one piece, for `speakable`."""
+    """Keeps signs with the word that follows them, and a link or a pair of tags in one piece."""
 
     _unsayable = ""
 
@@ -46,7 +51,10 @@ class SpokenWordSplitter(WordSplitter):
             piece = self._unsayable + word
             can_wait = len(piece) < MAX_PIECE_LENGTH
             if can_wait and (
-                piece.rfind("[") > piece.rfind("]") or not any(map(str.isalnum, word))
+                piece.rfind("[") > piece.rfind("]")
+                or not any(map(str.isalnum, word))
+                or ends_inside_pair(piece)
+                or compiled(_OPENS_FIGURE).search(word)
             ):
                 self._unsayable = piece
             else:

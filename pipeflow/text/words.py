@@ -11,11 +11,11 @@ from pipeflow.text.patterns import (
     HANGUL,
     OPENING,
     SILENT,
+    STOPS,
     TAG,
     UNSPACED,
     compiled,
 )
-from pipeflow.text.stops import STOPS
 
 _UNSPACED_LETTER = rf"(?=[^\W\d])[{UNSPACED}]"
 # Taking ASCII letters in runs spares each of them the tests that follow.

@@ -51,6 +51,34 @@ CASES = [
     '<speed ratio="0.8"/>Pay $9.99.| Bye.',
     '<sub alias="Hi. There!">Hello.</sub>|<break time="1s"/>Go on.',
     "If a <b then stop.| Otherwise go.",
+    # A missing space.
+    "I will look.|Hold on, please.",
+    "Lovely!|Shall I book it?|It is $5.|Thanks for waiting.",
+    "We shut at 6 p.m.|Would you like a map?",
+    "Perfect.|Booking it now.",
+    "Listo.|¿Algo más?",
+    "Write to Ann.Lee@example.com or ann.Lee@example.com today.",
+    "See Example.Com or shop.Net for ASP.NET, Node.js and a.org/b?Query now.",
+    "Ask Mr.Okafor in St.Louis or J.Brandt about the U.S.A today.",
+    # Short forms and dates.
+    "Wir sind in der Bahnhofstr. 12 in Ulm.| Gehen Sie die Poststr. entlang.",
+    "Es geht vom 14. 7. 2027 bis zum 1.8. 2027.| Bis dann.",
+    "Termín je 21. 11. 2027 v 9 hod. 30 minut.| Děkuji.",
+    "Gabinet jest przy ul. Polnej, np. od godz. 8 rano.| Zapraszamy.",
+    "Vi öppnar kl. 9 på måndag.| Välkommen.",
+    "Kamer tst. 12 is vrij.| Tot ziens.",
+    "किराया रु. 40 है।| ठीक है।",
+    "배송일은 2026. 12. 24. 오전입니다.| 네.| 3시에 오세요.",
+    "Set it to 5.| 2. Wait a minute.",
+    "Take 20 mg.| 3 a day is the most.",
+    # Thai.
+    "ขอบคุณครับ| คุณสมชาย ใจดี จองไว้ 2 ที่ค่ะ| มีอะไรอีกไหมคะ",
+    "ร้านของเราเปิดทุกวันตั้งแต่เช้าจนถึงค่ำและมีที่จอดรถกว้างขวางอยู่ด้านหลัง| เชิญแวะมาได้",
+    # Pairs of tags.
+    "It is <spell>X1. Y2.\nZ3</spell>.| Got it?",
+    "<whisper>Hush. Listen.</whisper>| Now go.",
+    '<prosody rate="slow">Hush.| Listen.</prosody>| Now go.',
+    'Ha <laugh> good.| Wait <break time="1s"> now.| Go.',
 ]
 
 
@@ -69,6 +97,7 @@ def test_sentences_end_in_the_same_places_whole_or_a_character_at_a_time(case):
 FRAGMENTS = [
     *".!?…。」\"'“»«()*_<>/,:\n 😊‍你とAaI1¿",
     *[". ", " .", "Dr", "p.m", "U.S", "No", "am 3", "Mai", "Monday", "The", "iPad", "word "],
+    *["5", "3. ", "2027", "ครับ", "ก", "<spell>", "</spell>", "<a>", "Go", "@"],
     *['<a b="', "</a>", "x" * 240, "y " * 120],
 ]
 
@@ -128,6 +157,23 @@ def test_unfinished_text_is_not_a_possible_end(text):
     assert not splitter.at_possible_end
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["Take 0.", "Take .", "It is $4.", "３．", "See www.", "At a@b.", "See a.org/b?", "Bus No. "],
+)
+def test_a_stop_in_a_number_an_address_or_a_short_form_may_go_on(text):
+    splitter = SentenceSplitter()
+    splitter.feed(text)
+    assert splitter.may_go_on
+
+
+@pytest.mark.parametrize("text", ["Let me look.", "It is 42. ", "Is it 42?", "(It is 42.)", "好。"])
+def test_any_other_stop_does_not(text):
+    splitter = SentenceSplitter()
+    splitter.feed(text)
+    assert not splitter.may_go_on
+
+
 def test_flush_returns_the_held_text_once():
     splitter = SentenceSplitter()
     splitter.feed("Bye.")
@@ -143,7 +189,7 @@ def test_reset_discards_the_held_text():
     assert splitter.feed("No. Go") == ["No."]
 
 
-@pytest.mark.parametrize("unit", ["a", ".", " ", "\n", "你", "A. ", '<a b="'])
+@pytest.mark.parametrize("unit", ["a", ".", " ", "\n", "你", "A. ", '<a b="', "<a>. ", "ก "])
 def test_little_is_held_of_text_with_no_boundary(unit):
     splitter = SentenceSplitter()
     for character in unit * 3000:

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeflow.text.speakable import speakable
+from pipeflow.text.speakable import Script, speakable
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,16 @@ from pipeflow.text.speakable import speakable
         ("All set 🎉.", "All set."),
         ("👩‍🍳 Cook😊now 🇫🇷 ❤️ (yes 👍🏽)", "Cook now (yes)"),
         ("Press 1️⃣", "Press 1"),
+        ("Press *️⃣ or `*` or \\* or **#**.", "Press * or * or * or #."),
+        ("Dial ***67** or `__init__`.", "Dial *67 or __init__."),
+        ("**Note:** it is *very* __cold__, 这是*重要*的", "Note: it is very cold, 这是重要的"),
+        ("3 ➕ 4 ✖️ 2", "3 + 4 × 2"),
+        ("\n- 2 eggs\n- 9:30 am\n+ 3 figs\n- -4", "2 eggs 9:30 am 3 figs -4"),
+        ("> 1. Sit\n# 3 tips", "1. Sit 3 tips"),
+        ("- > 5 mg", "> 5 mg"),
+        ("\n- 5 degrees", "- 5 degrees"),
+        ("\n> 40 kg", "> 40 kg"),
+        (" * goes back.", "* goes back."),
     ],
 )
 def test_markdown_and_emoji_are_removed(text, spoken):
@@ -35,6 +45,17 @@ def test_markdown_and_emoji_are_removed(text, spoken):
         "Dial *67, then press *.",
         '<say-as interpret-as="_a*">Hi</say-as>',
         "1. Sit down.",
+        "> 5 mg is too much.",
+        "- 5 degrees tonight.",
+        "- $20 is your balance.",
+        "+ 44 20 7946 0000",
+        "#5 is ready, so press #",
+        "Press '*' or (*) or “*”.",
+        "*82 shows it, and *#06# or *21*5550100# don't.",
+        "按*号键或*号键，再按*。",
+        "A 5* hotel, an A* grade, *.txt, a*b*c and 2*(3+4)*5.",
+        "The card is ****1234.",
+        "Mail _kim_@example.com as kim_ or _kim.",
         "می‌خواهم क्‍ष",
     ],
 )
@@ -45,3 +66,8 @@ def test_what_is_said_is_kept(text):
 @pytest.mark.parametrize("text", ["", " \n", "...", "---", "* * *", "|--|:-:|", "```py", "😊!"])
 def test_nothing_is_left_of_marks_alone(text):
     assert speakable(text) == ""
+
+
+def test_emphasis_may_span_pieces_and_a_later_sign_is_still_said():
+    pieces = ["*Stop.", " Wait 5* now.", " _Go on.", " Now_ press 5*."]
+    assert list(map(Script().say, pieces)) == ["Stop.", "Wait 5 now.", "Go on.", "Now press 5*."]

@@ -6,10 +6,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from pipeflow.services.tts.speech import Sound
-
-# What an entry costs apart from its audio, so that tiny ones are bounded too.
-OVERHEAD = 200
+from pipeflow.services.tts.speech import OVERHEAD, Sound
 
 
 class PhraseCache:

@@ -8,14 +8,13 @@ the apology, is likely to be said again, so its sound is cached.
 
 from collections.abc import Hashable
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
 import trio
 
 from pipeflow.channels import Sink
 from pipeflow.conversation.floor import Floor
-from pipeflow.conversation.sentences import PAUSE, FlushOnPause, Sentences
+from pipeflow.conversation.sentences import FlushOnPause, Sentences
 from pipeflow.frames import (
     EndFrame,
     Frame,
@@ -37,11 +36,11 @@ from pipeflow.runtime.errors import logger
 from pipeflow.runtime.processor import FrameTypes
 from pipeflow.runtime.timer import Timer
 from pipeflow.services.base import Service
-from pipeflow.services.requests import Request, Results, explained
+from pipeflow.services.requests import Results, explained
 from pipeflow.services.tts import phrases
-from pipeflow.services.tts.speech import Sound, Speech, Utterance, replay
+from pipeflow.services.tts.speech import Sound, SoundRequest, Speech, Utterance, replay
 from pipeflow.text.sentences import SentenceSplitter
-from pipeflow.text.speakable import speakable
+from pipeflow.text.speakable import Script
 from pipeflow.text.words import join_phrases
 
 _NEVER_SPOKEN = (UserTextFrame, TTSTextFrame)
@@ -62,6 +61,7 @@ class TTSService(Service):
         super().__init__(**options)
         self.sample_rate = sample_rate
         self._pieces: FlushOnPause = Sentences(self, Sink(self._speak))
+        self._script = Script()
         self._in_speech = self._has_prepared_apology = False
         # Kept for the call, since the cache has none for a new voice or a fallback's spare.
         self._prepared_apology: list[tuple[str, list[Sound]]] = []
@@ -83,8 +83,8 @@ class TTSService(Service):
         try:
             for _, spoken in _sentences_of(phrase):
                 if self._identity() and not self._cached(spoken):
-                    attempt = partial(self._caching, Utterance(spoken))
-                    await self._carry_out(Request(attempt, characters=len(spoken)), measures=False)
+                    request = SoundRequest(Utterance(spoken), self._caching, self.sample_rate)
+                    await self._carry_out(request, measures=False)
         finally:
             if not self.pipeline:  # no cleanup is coming
                 self._let_go()
@@ -96,6 +96,7 @@ class TTSService(Service):
         if isinstance(frame, InterruptionFrame):
             self._synthesis.cancel()
             self._pieces.reset()
+            self._script = Script()
             self._loose_text.cancel()
             self._pieces.in_response = self._in_speech = self._has_failed = False
         elif isinstance(frame, TTSSpeakFrame):
@@ -115,7 +116,7 @@ class TTSService(Service):
             if frame.is_whole:
                 await self._pieces.flush()
             if not self._pieces.in_response:
-                self._loose_text.set(PAUSE)
+                self._loose_text.set(self._pieces.patience)
             return
         elif isinstance(frame, LLMFullResponseStartFrame | LLMFullResponseEndFrame | EndFrame):
             await self._end_speech()
@@ -136,7 +137,7 @@ class TTSService(Service):
         self._loose_text.cancel()
         await self._pieces.flush()
         await self._finish_utterance()
-        self._has_failed = False
+        self._has_failed, self._script = False, Script()
         if self._in_speech:
             self._in_speech = False
             await self.push_frame(TTSStoppedFrame())
@@ -145,7 +146,7 @@ class TTSService(Service):
         """Wait for speech that is being made in the background. Here there is none."""
 
     async def _speak(self, sentence: str) -> None:
-        if spoken := speakable(sentence):
+        if spoken := self._script.say(sentence):
             await self._speak_whole(sentence, spoken, is_fixed=False)
 
     async def _speak_whole(self, sentence: str, spoken: str, *, is_fixed: bool) -> None:
@@ -155,7 +156,7 @@ class TTSService(Service):
         with trio.CancelScope() as self._synthesis:
             await self._announce(sentence)
             if is_fixed and (sounds := self._cached(spoken)):
-                return await self._replay(sounds)
+                return await self._replay(spoken, sounds)
             await self._deliver(Utterance(spoken), is_fixed=is_fixed)
 
     async def _announce(self, text: str, *, continues: bool = False) -> None:
@@ -201,8 +202,8 @@ class TTSService(Service):
         if has_audio and key == self._cache_key(utterance.text):  # the voice is still the same
             phrases.cache.put(key, sounds)
 
-    async def _replay(self, sounds: list[Sound]) -> None:
-        speech = Speech(Utterance(""), lambda _: replay([]), self.sample_rate, self.push_frame)
+    async def _replay(self, text: str, sounds: list[Sound]) -> None:
+        speech = Speech(Utterance(text), lambda _: replay([]), self.sample_rate, self.push_frame)
         for sound in sounds:
             await speech.take(sound)
         await speech.finish()
@@ -228,11 +229,11 @@ class TTSService(Service):
         self._at_seam = True
         for sentence, sounds in sentences:
             await self._announce(sentence)
-            await self._replay(sounds)
+            await self._replay(sentence, sounds)
 
 
 def _sentences_of(text: str) -> list[tuple[str, str]]:
     """Each sentence that has something to say, as written and as spoken."""
-    splitter = SentenceSplitter()
+    splitter, script = SentenceSplitter(), Script()
     sentences = [*splitter.feed(text), *splitter.flush()]
-    return [(each, spoken) for each in sentences if (spoken := speakable(each))]
+    return [(each, spoken) for each in sentences if (spoken := script.say(each))]

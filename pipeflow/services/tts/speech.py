@@ -10,9 +10,14 @@ from attrs import frozen
 from pipeflow.frames import Frame, TTSAudioRawFrame, TTSWordTimingFrame
 from pipeflow.services.requests import Request, Results, ServiceError
 from pipeflow.text.alignment import WordAligner
+from pipeflow.text.tags import open_tags
 
 # Audio this far past the last timed word may hold words that have not been reported.
 UNTIMED = 0.4
+# The most audio that a text can need, in seconds. Spelling slowly takes half as long.
+MOST_SECONDS, MOST_PER_CHARACTER = 120, 1
+# What a piece of sound costs apart from its content, so that timings are bounded too.
+OVERHEAD = 200
 
 
 @frozen
@@ -32,6 +37,10 @@ class Utterance:
     def __init__(self, text: str, *, is_closed: bool = True) -> None:
         self.text, self.is_closed = text, is_closed
         self._listener: Callable[[str | None], object] | None = None
+
+    def most_bytes(self, sample_rate: int) -> int:
+        """A provider that sends more sound than this for the text so far has gone wrong."""
+        return 2 * sample_rate * (MOST_SECONDS + MOST_PER_CHARACTER * len(self.text))
 
     @contextmanager
     def forwarding_to(self, listener: Callable[[str | None], object]) -> Iterator[None]:
@@ -62,7 +71,36 @@ async def replay(sounds: list[Sound]) -> Results[Sound]:
         yield sound
 
 
-class Speech(Request[Sound]):
+class EndlessSoundError(ServiceError):
+    def __init__(self) -> None:
+        super().__init__("the voice sent far more audio than its text could need")
+
+
+class SoundRequest(Request[Sound]):
+    """Asks `voice` for `utterance`, and keeps nothing. It fails if the sound has no end."""
+
+    def __init__(
+        self, utterance: Utterance, voice: Callable[[Utterance], Results[Sound]], sample_rate: int
+    ) -> None:
+        super().__init__(self._attempt)
+        self._utterance, self._voice, self._sample_rate = utterance, voice, sample_rate
+        self._size = 0  # of this attempt's sound
+
+    def _attempt(self) -> Results[Sound]:
+        utterance, self._size = self._utterance, 0
+        return replay([]) if utterance.is_closed and not utterance.text else self._voice(utterance)
+
+    @property
+    def usage(self) -> dict[str, float]:
+        return {"characters": len(self._utterance.text)}
+
+    async def take(self, result: Sound) -> None:
+        self._size += OVERHEAD + len(result.word) if isinstance(result, WordTiming) else len(result)
+        if self._size > self._utterance.most_bytes(self._sample_rate):
+            raise EndlessSoundError
+
+
+class Speech(SoundRequest):
     """Turns results into frames. After a cut it can go on from the last word that has audio."""
 
     def __init__(
@@ -72,23 +110,15 @@ class Speech(Request[Sound]):
         sample_rate: int,
         push: Callable[[Frame], Awaitable[None]],
     ) -> None:
-        super().__init__(self._attempt)
-        self._utterance, self._voice = utterance, voice
-        self._sample_rate, self._push = sample_rate, push
+        super().__init__(utterance, voice, sample_rate)
+        self._push = push
         self._half_sample = b""
         self._seconds = self._resumed_at = 0.0
         self._voiced: list[WordTiming] = []
         self._ahead_of_audio: deque[WordTiming] = deque()
 
-    def _attempt(self) -> Results[Sound]:
-        utterance = self._utterance
-        return replay([]) if utterance.is_closed and not utterance.text else self._voice(utterance)
-
-    @property
-    def usage(self) -> dict[str, float]:
-        return {"characters": len(self._utterance.text)}
-
     async def take(self, result: Sound) -> None:
+        await super().take(result)
         audio = b""
         if isinstance(result, WordTiming):
             self._ahead_of_audio.append(result)
@@ -122,7 +152,8 @@ class Speech(Request[Sound]):
             covered = [aligner.advance(each.word) for each in self._voiced]
             if covered and not covered[-1]:  # such as half of a number
                 return False
-            self._utterance.text = aligner.rest.lstrip()
+            rest = aligner.rest.lstrip()
+            self._utterance.text = rest and "".join(open_tags("".join(covered))) + rest
         self._half_sample, self._resumed_at = b"", self._seconds
         self._voiced.clear()
         self._ahead_of_audio.clear()

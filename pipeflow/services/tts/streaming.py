@@ -27,7 +27,6 @@ from pipeflow.runtime.timer import Timer
 from pipeflow.services.requests import Results
 from pipeflow.services.tts.service import TTSService
 from pipeflow.services.tts.speech import Sound, Utterance
-from pipeflow.text.speakable import speakable
 from pipeflow.text.word_stream import SpokenWordSplitter
 from pipeflow.text.words import join_phrases
 
@@ -58,8 +57,8 @@ class StreamingTTSService(TTSService):
         super().__init__(**options)
         self.by_word = by_word
         if by_word:
-            words = Regroup(SpokenWordSplitter(), Sink(self._speak))
-            self._pieces = FlushOnPause(self, words, lambda: False)
+            words = SpokenWordSplitter()
+            self._pieces = FlushOnPause(self, Regroup(words, Sink(self._speak)), words)
         self._utterance: Utterance | None = None
         self._spoken = trio.Event()
         self._pause = Timer(self, self._finish_utterance, interruptible=True, awaits_input=True)
@@ -84,9 +83,9 @@ class StreamingTTSService(TTSService):
 
     async def _speak(self, text: str) -> None:
         utterance = self._utterance
-        # A word needs one before it, or "+" and "-" would be taken for bullets.
+        # Or "+" and "-" would be taken for bullets.
         is_inside_line = self.by_word and self._in_speech and text[0].isspace()
-        if not (spoken := speakable("a" + text)[2:] if is_inside_line else speakable(text)):
+        if not (spoken := self._script.say(text, inside_line=is_inside_line)):
             return
         spoken = with_space_after(spoken)
         if utterance and not utterance.is_closed and len(utterance.text) < LONGEST_UTTERANCE:
