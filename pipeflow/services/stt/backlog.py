@@ -42,7 +42,5 @@ class Backlog:
         chunks = (each for each in reversed(self._items) if isinstance(each, bytes))
         self.drop_before(self.end - sum(map(len, islice(chunks, count))))
 
-    def for_new_connection(self) -> list[bytes | Signal]:
-        self.last_pause -= self.start
-        self.start, self.end = 0, self.end - self.start
+    def contents(self) -> list[bytes | Signal]:
         return [*[Signal.SPEAKING] * self._begins_in_speech, *self._items]

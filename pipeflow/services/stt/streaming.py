@@ -2,7 +2,8 @@
 
 Each call of `recognize` is one connection. Audio goes to it through a channel, and also into the
 `Backlog`, from which a final transcript removes what it covers. The next connection, after trouble
-or new settings, is given the backlog first, so no word is lost or heard twice.
+or new settings, is given the backlog first, so no word is lost or heard twice. Silence is left out
+of that, and of what follows, until the provider has had the time to catch up.
 
 A connection runs in a cancel scope. New settings cancel that. Its deadline is set while the caller
 has paused and words are awaited, which is how a provider that has stalled is noticed.
@@ -28,6 +29,7 @@ from pipeflow.frames import (
 from pipeflow.services.requests import NoAnswerError, ServiceError
 from pipeflow.services.stt.backlog import Backlog, Signal
 from pipeflow.services.stt.base import HEARING, BaseSTTService
+from pipeflow.services.stt.silence import MARGIN, SilenceSkipper
 
 Audio = trio.MemoryReceiveChannel[bytes | Signal]
 
@@ -49,6 +51,9 @@ class STTService(BaseSTTService):
         super().__init__(retries=retries, **options)
         self._converter = AudioConverter(self.sample_rate)
         self._backlog = Backlog()
+        self._skipper: SilenceSkipper | None = None
+        self._skips_until = 0  # so many bytes have been skipped
+        self._has_signals = False
         self._feed: trio.MemorySendChannel[bytes | Signal] | None = None
         self._connection = trio.CancelScope()
         self._is_restarting = self._audio_ended = self._is_speaking = self._awaits_words = False
@@ -114,6 +119,7 @@ class STTService(BaseSTTService):
             )
         elif isinstance(frame, UserStartedSpeakingFrame):
             self._is_speaking, self._awaits_words, self._paused_at = True, True, None
+            self._has_signals = True
             await self._offer(Signal.SPEAKING)
         elif isinstance(frame, UserStoppedSpeakingFrame):
             self._is_speaking, self._paused_at = False, trio.current_time()
@@ -133,10 +139,11 @@ class STTService(BaseSTTService):
         if self._audio_ended or not item:
             return
         backlog = self._backlog
-        backlog.add(item)
+        self._hand_over(item)
+        if self._skipper and self._skipper.skipped >= self._skips_until:
+            self._stop_skipping()
         self._uncounted_bytes += len(item) if isinstance(item, bytes) else 0
         if feed := self._feed:
-            self._hand_over(item)
             unread = feed.statistics().current_buffer_used
             if unread > MAX_WAITING_CHUNKS:
                 await self.push_error("the provider has stopped taking audio", fatal=True)
@@ -145,8 +152,34 @@ class STTService(BaseSTTService):
                 backlog.drop_before(backlog.end - 2 * kept * self.sample_rate)
 
     def _hand_over(self, item: bytes | Signal) -> None:
-        if self._feed and (self.takes_signals or isinstance(item, bytes)):
-            self._feed.send_nowait(item)
+        for each in self._skipper.feed(item) if self._skipper else (item,):
+            self._backlog.add(each)
+            if self._feed and (self.takes_signals or isinstance(each, bytes)):
+                self._feed.send_nowait(each)
+
+    def _stop_skipping(self) -> None:
+        skipper, self._skipper = self._skipper, None
+        for audio in skipper.flush() if skipper else ():
+            self._hand_over(audio)
+
+    def _open_feed(self) -> Audio:
+        """Begin a connection's audio with the backlog."""
+        self._stop_skipping()
+        old, self._backlog = self._backlog, Backlog()
+        self._feed, audio = trio.open_memory_channel[bytes | Signal](math.inf)
+        items = old.contents()
+        if old.end - old.start > 2 * (2 * MARGIN) * self.sample_rate:  # or there is none to skip
+            self._skipper = SilenceSkipper(items, self.sample_rate, is_marked=self._has_signals)
+        for item in items:
+            self._hand_over(item)
+        # A provider that is not told of pauses needs the live silence to find them.
+        if self._skipper and self.takes_signals and not self._audio_ended:
+            self._skips_until = self._skipper.skipped + self._backlog.end
+        else:
+            self._stop_skipping()
+        if self._audio_ended:
+            self._feed.close()
+        return audio
 
     def _expect_answer(self) -> None:
         if self.takes_signals and self._awaits_words and not self._is_speaking:
@@ -155,6 +188,7 @@ class STTService(BaseSTTService):
 
     async def _finish(self) -> None:
         await self._offer(self._converter.flush())
+        self._stop_skipping()
         self._audio_ended, self._is_speaking = True, False
         if self._feed:
             self._feed.close()
@@ -183,11 +217,7 @@ class STTService(BaseSTTService):
         raise NoAnswerError(self.timeout)
 
     async def _listen_once(self) -> None:
-        self._feed, audio = trio.open_memory_channel[bytes | Signal](math.inf)
-        for item in self._backlog.for_new_connection():
-            self._hand_over(item)
-        if self._audio_ended:
-            self._feed.close()
+        audio = self._open_feed()
 
         def is_all_read() -> bool:
             return self._audio_ended and not audio.statistics().current_buffer_used
