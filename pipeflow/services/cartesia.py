@@ -1,12 +1,16 @@
 """Cartesia's streaming text to speech."""
 
+import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import aclosing
+from typing import Any, ClassVar
 
+import trio
 from attrs import define, frozen
 
-from pipeflow.services.requests import ServiceError
-from pipeflow.services.tts.speech import Sound, WordTiming
+from pipeflow.services.language import region_of
+from pipeflow.services.requests import Results, ServiceError
+from pipeflow.services.tts.speech import Sound, Utterance, WordTiming
 from pipeflow.services.wire.endpoint import API, Endpoint
 from pipeflow.services.wire.messages import Json, malformed, merged, read_as
 from pipeflow.services.wire.socket import Socket
@@ -20,6 +24,29 @@ CARTESIA = API(
 )
 # The longest that Cartesia may gather single words before it speaks. Sentences need no wait.
 WORD_BUFFER_MS = 500
+# In seconds: how often to ask while all of the account's contexts are in use, and for how long.
+ASK_EVERY, LONGEST_WAIT = 0.25, 5.0
+
+# Dates and numbers are read as the region does, where a language has several. Any other region is
+# refused, as all are by models before Sonic 3.6.
+_REGIONS = {
+    "de": "AT DE",
+    "en": "AU CA GB IE IN NZ SG US ZA",
+    "es": "AR CL CO DO ES MX PA PE PR US",
+    "fr": "BE CA FR",
+    "nl": "BE NL",
+    "pt": "BR PT",
+}
+_KNOWS_REGIONS = r"sonic-(?:preview|3\.[6-9]|[4-9])"
+# Errors about the account or the settings, which every later request would meet too.
+_LASTING = (
+    *("quota_exceeded", "plan_upgrade_required", "model_not_found", "voice_not_found"),
+    *("voice_model_mismatch", "language_not_supported", "unsupported_audio_format"),
+)
+
+
+class _NoFreeContextError(ServiceError):
+    pass
 
 
 @frozen
@@ -60,9 +87,37 @@ class CartesiaTTSService(SocketTTSService):
 
     api = CARTESIA
     id_key = "context_id"
+    language_aliases: ClassVar = {"nb": "no", "nn": "no", "fil": "tl"}
 
     def __init__(self, voice: str, *, model: str = "sonic-3.6", **options: Any) -> None:
         super().__init__(model, voice=voice, **options)
+
+    @property
+    def language_code(self) -> str | None:
+        code, region = super().language_code, region_of(self.language or "")
+        is_known = region in _REGIONS.get(code or "", "").split()
+        return f"{code}-{region}" if is_known and re.match(_KNOWS_REGIONS, self.model) else code
+
+    async def _sounds_of(self, utterance: Utterance) -> Results[Sound]:
+        """A context soon comes free: even one that was interrupted is kept until it is spoken.
+
+        A fallback doesn't come this way, since its next voice needs no wait.
+        """
+        last_try = trio.current_time() + min(LONGEST_WAIT, self.timeout / 2)
+        has_begun = False
+        while True:
+            try:
+                async with aclosing(self.stream(utterance)) as sounds:
+                    async for sound in sounds:
+                        has_begun = True
+                        yield sound
+                return
+            except _NoFreeContextError as error:
+                if has_begun or not self.retries:
+                    raise
+                if trio.current_time() >= last_try:
+                    raise ServiceError(str(error)) from None
+            await trio.sleep(ASK_EVERY)
 
     def socket(self) -> Socket:
         return Socket(self.endpoint, "/tts/websocket")
@@ -83,4 +138,10 @@ class CartesiaTTSService(SocketTTSService):
         if message.get("type") != "error":
             return None
         problem = ": ".join(str(message[key]) for key in ("title", "message") if message.get(key))
-        return endpoint.refusal(read_as(int, message.get("status_code") or 500), problem)
+        status, code = read_as(int, message.get("status_code") or 500), message.get("error_code")
+        refusal = endpoint.refusal(status, problem)
+        if code in _LASTING or status in (402, 404):
+            return ServiceError(str(refusal), fatal=True)
+        if code == "concurrency_limited":
+            return _NoFreeContextError(str(refusal), transient=True)
+        return refusal

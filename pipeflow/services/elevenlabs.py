@@ -1,11 +1,12 @@
 """ElevenLabs' streaming text to speech."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote
 
 from attrs import define, field, frozen
 
+from pipeflow.services.language import region_of
 from pipeflow.services.requests import ServiceError
 from pipeflow.services.tts.speech import Sound, WordTiming
 from pipeflow.services.tts.streaming import with_space_after
@@ -13,6 +14,7 @@ from pipeflow.services.wire.endpoint import API, Endpoint
 from pipeflow.services.wire.messages import Json, malformed, merged, read_as
 from pipeflow.services.wire.socket import KeepAlive, Socket
 from pipeflow.services.wire.voices import Recital, SocketTTSService, audio_in
+from pipeflow.text.figures import looks_english, written_out
 from pipeflow.text.words import split_words
 
 ELEVENLABS = API(
@@ -27,6 +29,25 @@ ELEVENLABS = API(
 KEEP_ALIVE = KeepAlive({"text": ""}, every=10.0)
 # The characters it gathers from single words before each stretch of speech. 50 is its least.
 WORD_BUFFERING = {"generation_config": {"chunk_length_schedule": [50, 120, 160, 250]}}
+# These read "$1,000,000" as "one thousand thousand dollars", unless an Enterprise plan stops that.
+_MISREADS_FIGURES = ("eleven_flash_v2_5", "eleven_turbo_v2_5")
+# Errors about the account or the settings, which every later request would meet too.
+_LASTING = (
+    *("quota_exceeded", "insufficient_credits", "payment_required", "paid_plan_required"),
+    *("voice_id_does_not_exist", "voice_not_found", "model_not_found", "unsupported_language"),
+)
+
+
+@define
+class _Figures:
+    """Writes them out in English. With no `language`, that is once the text shows itself to be."""
+
+    language: str | None
+    _is_english: bool = False
+
+    def __call__(self, text: str) -> str:
+        self._is_english = self._is_english or bool(self.language) or looks_english(text)
+        return written_out(text, region_of(self.language or "")) if self._is_english else text
 
 
 @frozen
@@ -42,6 +63,7 @@ class _Context(Recital):
     sample_rate: int
     # Only a context's first message may have settings.
     settings: Json | None
+    figures: _Figures | None
     _is_closed: bool = False
     _audio_bytes: int = 0
     # The characters of a word that may go on in the next message, each with the second it ends.
@@ -51,6 +73,7 @@ class _Context(Recital):
         if self.settings is not None:
             yield self.settings | {"context_id": self.id, "text": " "}
             self.settings = None
+        text = self.figures(text) if self.figures else text
         yield {"context_id": self.id, "text": with_space_after(text)}  # as ElevenLabs asks
 
     def end(self) -> Iterator[Json]:
@@ -66,7 +89,7 @@ class _Context(Recital):
         audio = audio_in(message.get("audio") or "")
         if message.get("alignment"):
             self._note(read_as(_Alignment, message["alignment"]))
-        self.is_over = bool(message.get("isFinal"))
+        self.is_over = bool(message.get("isFinal") or message.get("is_final"))
         yield from self._finished_words()
         if audio:
             self._audio_bytes += len(audio)
@@ -97,6 +120,7 @@ class ElevenLabsTTSService(SocketTTSService):
 
     api = ELEVENLABS
     id_key = "contextId"
+    language_aliases: ClassVar = {"nb": "no", "nn": "no", "tl": "fil"}
 
     def __init__(self, voice: str, *, model: str = "eleven_flash_v2_5", **options: Any) -> None:
         super().__init__(model, voice=voice, **options)
@@ -114,7 +138,13 @@ class ElevenLabsTTSService(SocketTTSService):
 
     def recital(self, id: str) -> Recital:
         settings = merged(WORD_BUFFERING if self.by_word else {}, self._extra(nested=True))
-        return _Context(id, self.sample_rate, settings)
+        needs_help = (
+            self.model in _MISREADS_FIGURES
+            and self.language_code in ("en", None)
+            and self.extra.get("apply_text_normalization") not in ("on", "off")
+        )
+        figures = _Figures(self.language) if needs_help else None
+        return _Context(id, self.sample_rate, settings, figures)
 
     def _extra(self, *, nested: bool) -> Json:
         """A None goes with both kinds, since it may take out either."""
@@ -124,10 +154,15 @@ class ElevenLabsTTSService(SocketTTSService):
             if each is None or isinstance(each, dict | list) == nested
         }
 
+    @classmethod
+    def id_in(cls, message: Json) -> object:
+        return super().id_in(message) or message.get("context_id")  # both have been seen
+
     @staticmethod
     def trouble_in(message: Json, endpoint: Endpoint) -> ServiceError | None:
         if not (kind := message.get("error")):
             return None
         if kind == ELEVENLABS.bad_key_marker:
             return endpoint.refusal(401)
-        return endpoint.error(f"reported {kind}: {message.get('message')}", transient=True)
+        problem = f"reported {kind}: {message.get('message')}"
+        return endpoint.error(problem, fatal=kind in _LASTING, transient=True)

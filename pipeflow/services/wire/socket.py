@@ -27,6 +27,7 @@ from websockets.protocol import Event, State
 from websockets.trio.client import connect
 
 from pipeflow.runtime.errors import unless_cancelled
+from pipeflow.services.requests import ServiceError
 from pipeflow.services.wire.endpoint import Endpoint, Params, tls
 from pipeflow.services.wire.messages import Json, decode, encode
 
@@ -49,7 +50,10 @@ class KeepAlive:
 
 
 class Socket:
-    """One connection. To reconnect, make another."""
+    """One connection. To reconnect, make another.
+
+    `reason_header` is where the provider says why it has refused a handshake, if not in the body.
+    """
 
     def __init__(
         self,
@@ -57,8 +61,11 @@ class Socket:
         path: str,
         params: Params | None = None,
         keep_alive: KeepAlive | None = None,
+        reason_header: str = "",
     ) -> None:
-        self.endpoint, self._keep_alive = endpoint, keep_alive
+        self.endpoint, self._keep_alive, self._reason_header = endpoint, keep_alive, reason_header
+        # The bytes of the message that `on_message` has, for a limit on those that are kept.
+        self.message_size = 0
         self.url = "ws" + str(endpoint.url(path, params)).removeprefix("http")
         self._unsent: deque[tuple[bytes, bool]] = deque()
         self._has_output, self._sent_at = trio.Event(), 0.0
@@ -173,6 +180,7 @@ class Socket:
                 elif frame.opcode in DATA_OPCODES:
                     message += frame.data
                     if frame.fin:
+                        self.message_size = len(message)
                         await on_message(decode(bytes(message)))
                         message.clear()
             if self._protocol.state is not State.OPEN:
@@ -226,7 +234,10 @@ class Socket:
             response = error.response
             headers = {name.lower(): value for name, value in response.headers.raw_items()}
             body = bytes(response.body).decode(errors="replace")
-            return self.endpoint.refusal(response.status_code, body, headers)
+            reason = headers.get(self._reason_header) or body
+            refusal = self.endpoint.refusal(response.status_code, reason, headers)
+            # A handshake holds only the account and the settings, so the next would fare the same.
+            return refusal if refusal.transient else ServiceError(str(refusal), fatal=True)
         if isinstance(error, InvalidProxy):  # its text has the proxy's password
             return self.endpoint.lost(ValueError(f"the proxy's URL is not valid: {error.msg}"))
         if isinstance(error, trio.BrokenResourceError) and isinstance(error.__cause__, OSError):

@@ -8,7 +8,7 @@ A provider's `Recital` translates between one utterance and those messages.
 import base64
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -17,14 +17,13 @@ import trio
 from pipeflow.services.language import without_region
 from pipeflow.services.requests import NoAnswerError, Results, ServiceError, explained
 from pipeflow.services.tts import StreamingTTSService, Utterance
-from pipeflow.services.tts.speech import Sound
+from pipeflow.services.tts.speech import EndlessSoundError, Sound
 from pipeflow.services.wire.endpoint import Endpoint
 from pipeflow.services.wire.hosted import HostedService
 from pipeflow.services.wire.messages import Json, malformed
 from pipeflow.services.wire.socket import Socket
 
 UNUSED_SECONDS = 60.0
-MOST_UNREAD = 20_000
 
 
 def audio_in(text: Any) -> bytes:
@@ -53,6 +52,25 @@ class Recital:
         raise NotImplementedError
 
 
+class _Inbox:
+    """One utterance's messages. They come faster than they are played, and so may pile up."""
+
+    def __init__(self, most_audio: Callable[[], int]) -> None:
+        self._sender, self.messages = trio.open_memory_channel[Json](math.inf)
+        self._most_audio, self._size = most_audio, 0
+        self.has_overflowed = False
+
+    def put(self, message: Json, size: int) -> None:
+        self._size += size
+        if self._size > 2 * self._most_audio():  # with room for base64 and the timings
+            self.has_overflowed = True
+            raise EndlessSoundError
+        self._sender.send_nowait(message)
+
+    def close(self) -> None:
+        self._sender.close()
+
+
 class _Line:
     """A socket that outlives calls. Messages for an id that nobody waits on are dropped."""
 
@@ -60,7 +78,7 @@ class _Line:
         self.socket, self._dialect = socket, dialect
         self.address = _address_of(socket)
         self.ids = map("utterance-{}".format, itertools.count(1))
-        self.listeners: dict[str, trio.MemorySendChannel[Json]] = {}
+        self.listeners: dict[str, _Inbox] = {}
         self.scope = trio.CancelScope()
         self.error: ServiceError | None = None
         self._replace_at = math.inf
@@ -97,9 +115,9 @@ class _Line:
         self.has_opened = True
 
     async def _route(self, message: Json) -> None:
-        if id := message.get(self._dialect.id_key):
+        if id := self._dialect.id_in(message):
             if listener := self.listeners.get(str(id)):
-                listener.send_nowait(message)
+                listener.put(message, self.socket.message_size)
         elif trouble := self._dialect.trouble_in(message, self.socket.endpoint):
             raise trouble
 
@@ -123,6 +141,8 @@ class SocketTTSService(HostedService, StreamingTTSService):
     setting_names = (*HostedService.setting_names, "voice", "language")
     # Where the provider's messages name their utterance.
     id_key: ClassVar[str]
+    # The provider's code for each language that it knows by another.
+    language_aliases: ClassVar[Mapping[str, str]] = {}
 
     def __init__(
         self,
@@ -153,7 +173,8 @@ class SocketTTSService(HostedService, StreamingTTSService):
     @property
     def language_code(self) -> str | None:
         """The language without its region, which the voice decides."""
-        return without_region(self.language) if self.language else None
+        code = without_region(self.language or "")
+        return self.language_aliases.get(code, code) or None
 
     def socket(self) -> Socket:
         """For the settings as they are now."""
@@ -161,6 +182,10 @@ class SocketTTSService(HostedService, StreamingTTSService):
 
     def recital(self, id: str) -> Recital:
         raise NotImplementedError
+
+    @classmethod
+    def id_in(cls, message: Json) -> object:
+        return message.get(cls.id_key)
 
     @staticmethod
     def trouble_in(message: Json, endpoint: Endpoint) -> ServiceError | None:
@@ -203,7 +228,7 @@ class SocketTTSService(HostedService, StreamingTTSService):
         line = self._connect()
         id, has_begun = next(line.ids), False
         recital = self.recital(id)
-        inbox, messages = trio.open_memory_channel[Json](MOST_UNREAD)
+        inbox = _Inbox(lambda: utterance.most_bytes(self.sample_rate))
 
         def forward(text: str | None) -> None:
             nonlocal has_begun
@@ -217,7 +242,9 @@ class SocketTTSService(HostedService, StreamingTTSService):
         line.listeners[id] = inbox
         try:
             with utterance.forwarding_to(forward):
-                async for message in messages:
+                async for message in inbox.messages:
+                    if inbox.has_overflowed:  # so none of the rest is worth playing
+                        raise EndlessSoundError
                     if trouble := self.trouble_in(message, self.endpoint):
                         raise trouble
                     for sound in recital.read(message):
@@ -235,8 +262,8 @@ class SocketTTSService(HostedService, StreamingTTSService):
     def _note_trouble(self, error: ServiceError) -> None:
         if not (line := self._line):
             return
-        if isinstance(error, NoAnswerError):
-            line.scope.cancel()  # it may be dead without knowing
+        if isinstance(error, NoAnswerError | EndlessSoundError):
+            line.scope.cancel()  # it may be dead without knowing, or never stop
             self._line = None
         # A provider that keeps accepting a connection and then closing it won't change its mind.
         elif line.error and line.has_opened and self._fruitless_lines >= self.retries > 0:

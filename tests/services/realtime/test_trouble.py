@@ -9,6 +9,7 @@ from wire import KEY, refuse, socket_server
 from pipeflow import LLMContext, PipelineError, PipelineParams, TTSSpeakFrame
 from pipeflow.services import requests
 from pipeflow.services.openai.realtime import UNTRANSCRIBED, OpenAIRealtimeService
+from pipeflow.services.openai.realtime import session as sessions
 from pipeflow.services.requests import ServiceError
 
 SORRY = PipelineParams(apology="Sorry.")
@@ -60,6 +61,37 @@ async def test_a_rejected_key_is_fatal_at_once_and_appears_nowhere(in_stream, ca
     ours = [each.getMessage() for each in caplog.records if each.name != "websockets.server"]
     shown = [*ours, *traceback.format_exception(caught.value), repr(vars(call.realtime))]
     assert KEY not in "".join(shown)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"type": "insufficient_quota", "code": None},
+        {"type": "invalid_request_error", "code": "billing_hard_limit_reached"},
+        {"type": "invalid_request_error", "code": "model_not_found"},
+    ],
+)
+@pytest.mark.parametrize("in_response", [False, True])
+async def test_an_empty_account_or_a_retired_model_ends_the_call_at_once(error, in_response):
+    model = Model(Reply(error=error))
+    if not in_response:
+        model.faults["response.create"] = [refusing(**error)]
+    with pytest.raises(PipelineError, match=error["code"] or error["type"]):
+        async with calling(model, params=SORRY) as call:
+            await call.type("Hello")
+            await call.pipeline.wait()
+    assert (call.server.connections, model.recited) == (1, [])
+
+
+async def test_a_response_with_no_end_is_cut_off_and_the_call_goes_on(monkeypatch):
+    monkeypatch.setattr(sessions, "LONGEST_RESPONSE", 20_000)
+    model = Model(Reply("On " * 200, then=stall), "Hi.")
+    async with calling(model, params=SORRY) as call:
+        await call.type("Hello")
+        await until(lambda: model.recited)
+    (error,) = call.errors
+    assert "sent a response of over" in error
+    assert (model.recited, call.server.connections) == (["Sorry."], 2)
 
 
 async def test_refused_settings_are_fatal_and_explained():
@@ -202,7 +234,7 @@ async def test_a_refused_request_costs_its_turn_and_not_the_call():
 
 
 async def test_an_apology_that_fails_too_is_a_tone():
-    failure = Reply(error={"type": "invalid_request_error", "code": "insufficient_quota"})
+    failure = Reply(error={"type": "invalid_request_error", "code": "invalid_value"})
     model = Model(failure)
     model.recitals = [failure]
     async with calling(model, params=SORRY) as call:

@@ -7,13 +7,16 @@ import base64
 import email
 import io
 import json
+import math
 import wave
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import get_args
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import trio
-from cartesia.types import GenerationRequestParam, WebsocketResponse
+from cartesia.types import GenerationRequestParam, SupportedLanguage, WebsocketResponse
 from cartesia.types.websocket_client_event_param import CancelContextRequest
 from deepgram.listen.v1 import types as deepgram
 from elevenlabs import types as elevenlabs
@@ -197,6 +200,9 @@ class Voice(Speaks, SocketFake):
         counts = {}
         while True:
             id, text, ends = await self.receive(peer.connection)
+            if id not in counts and (refusal := self.refusal(id, peer.connection)):
+                await peer.send(refusal)
+                continue
             for word in speech.words_of(text):
                 await peer.next_word()
                 for message in self.word(id, word, counts.setdefault(id, 0)):
@@ -220,8 +226,21 @@ class Cartesia(Voice):
         {"type": "timestamps", "word_timestamps": {"words": ["a", "b"], "end": [1]}},
     )
 
+    languages = get_args(get_args(SupportedLanguage)[0])
+    locales = ("en-GB", "en-US", "es-MX", "pt-BR")  # of Sonic 3.6, as far as the tests go
+    # Until then, other calls have all of the account's contexts.
+    full_until = -math.inf
+
     def make(self, voice="ada", **options):
         return CartesiaTTSService(voice, **options)
+
+    def refusal(self, id, connection):
+        request = self.received[-1]
+        locales = self.locales if request.get("model_id") == "sonic-3.6" else ()
+        if request.get("language", "en") not in (*self.languages, *locales):
+            return self.error(id, "No such language", 400, "language_not_supported")
+        if trio.current_time() < self.full_until:
+            return self.error(id, "Too many contexts", 429, "concurrency_limited")
 
     def parse(self, message):
         self.requests.validate_python(message, strict=True, extra="forbid")
@@ -242,8 +261,9 @@ class Cartesia(Voice):
     def done(self, id):
         return self._message("done", id, done=True)
 
-    def error(self, id, text, status=429):
-        return self._message("error", id, done=True, status_code=status, title="No", message=text)
+    def error(self, id, text, status=429, code=None):
+        fields = {"status_code": status, "error_code": code, "title": "No", "message": text}
+        return self._message("error", id, done=True, **fields)
 
     def bad_key(self):
         return self.error(None, f"{KEY} is not valid", 401)
@@ -257,8 +277,15 @@ class ElevenLabs(Voice):
         {"alignment": {"chars": ["a"], "charStartTimesMs": [], "charDurationsMs": [1]}},
     )
 
+    languages = ("en", "de", "es", "pt", "no", "fil")  # as far as the tests go
+
     def make(self, voice="ada", **options):
         return ElevenLabsTTSService(voice, **options)
+
+    def refusal(self, id, connection):
+        (language,) = parse_qs(urlsplit(connection.request.path).query).get("language_code", ["en"])
+        if language not in self.languages:
+            return self.error(id, "No such language", "unsupported_language")
 
     def parse(self, message):
         if "context_id" not in message:
@@ -290,8 +317,8 @@ class ElevenLabs(Voice):
     def done(self, id):
         return check(elevenlabs.FinalOutputMulti, {"contextId": id, "isFinal": True})
 
-    def error(self, id, text):
-        return {"error": "too_many_concurrent_requests", "message": text, "code": 1008}
+    def error(self, id, text, kind="too_many_concurrent_requests"):
+        return {"error": kind, "message": text, "code": 1008}
 
     def bad_key(self):
         return {"error": "invalid_api_key", "message": f"{KEY} is not valid", "code": 1008}
@@ -312,6 +339,10 @@ class Deepgram(Listens, SocketFake):
             "metadata": {"request_id": "r", "model_uuid": "m", "model_info": model},
         }
         return check(deepgram.ListenV1Results, message | flags)
+
+    def refusing(self, status, reason):
+        """The handshake's body may be empty, with the reason in a header."""
+        return Answer(status=status, headers={"dg-error": reason})
 
     def error(self, id, text):
         message = {"type": "Error", "variant": "SchemaError", "description": text}

@@ -108,7 +108,7 @@ async def test_cartesia_repeats_its_settings_in_every_message(fake, by_word, del
     settings = extra | {
         "model_id": "sonic-3.6",
         "voice": {"id": "ada"},
-        "language": "pt",
+        "language": "pt-BR",
         "output_format": {"container": "raw", "encoding": "pcm_s16le", "sample_rate": 8000},
         "add_timestamps": True,
         "max_buffer_delay_ms": delay,
@@ -149,12 +149,6 @@ async def test_none_takes_a_field_out_of_the_url_or_the_first_message(fake):
     async with fake.serving():
         await fake.attempt("Hello.", by_word=True, extra=extra)
     assert not extra.keys() & {*query_of(fake.tries[0]), *fake.received[0]}
-
-
-@against(Cartesia, ElevenLabs)
-@pytest.mark.parametrize("language", ["pt-BR", "pt_BR", "PT"])
-def test_a_language_loses_its_region_however_it_is_written(fake, language):
-    assert fake.make(api_key="any", language=language).language_code == "pt"
 
 
 @against(ElevenLabs)

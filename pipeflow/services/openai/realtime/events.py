@@ -9,6 +9,11 @@ from pipeflow.services.wire.messages import Json, malformed, read_as
 
 SAMPLE_RATE = 24_000
 BYTES_PER_MS = 48
+# Codes and types of error about the account or the model, which a new session would meet too.
+_LASTING = (
+    *("insufficient_quota", "billing_hard_limit_reached", "billing_not_active"),
+    *("credit_balance_exhausted", "account_deactivated", "model_not_found", "invalid_model"),
+)
 
 
 @frozen
@@ -21,6 +26,10 @@ class Problem:
     def status(self) -> int:
         """The HTTP status that means the same."""
         return STATUSES.get(self.code or "", 500 if self.type == "server_error" else 400)
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.code in _LASTING or self.type in _LASTING
 
 
 @frozen

@@ -19,6 +19,7 @@ class Response:
         self.pieces: deque[Piece] = deque()
         self.error: ServiceError | None = None
         self.is_done = False
+        self.size = 0  # of its events, in bytes
         # Nobody is reading its pieces, or ever will.
         self.is_released = False
         # It was begun at the caller's pause, and no request has taken it up.

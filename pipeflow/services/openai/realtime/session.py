@@ -23,6 +23,8 @@ from pipeflow.services.wire.socket import Socket
 
 # Both the least that the server will commit, and the least that is worth a message.
 LEAST_AUDIO = 100 * events.BYTES_PER_MS
+# The bytes of one response's events, which is about 17 minutes of speech.
+LONGEST_RESPONSE = 64 << 20
 
 
 class Session:
@@ -213,8 +215,10 @@ class Session:
         response = self._active
         match event := events.read(message):
             case events.Delta() if response and event.response_id == response.id:
+                self._count(response)
                 response.add_delta(event)
             case events.OutputAdded() if response and event.response_id == response.id:
+                self._count(response)
                 self._conversation.items.append(response.add_output(event.item))
             case events.ResponseCreated() if response and response.id is None:
                 response.id = event.response.id
@@ -236,6 +240,13 @@ class Session:
                 return
         self._news.set()
         self._news = trio.Event()
+
+    def _count(self, response: Response) -> None:
+        response.size += self._socket.message_size
+        if response.size > LONGEST_RESPONSE:
+            response.pieces.clear()
+            problem = f"sent a response of over {LONGEST_RESPONSE >> 20} MiB"
+            self.close(self._endpoint.error(problem))  # the session is replaced, but not the reply
 
     def _take_refusal(self, problem: events.Problem, response: Response | None) -> None:
         error = self._refusal(problem)
@@ -262,7 +273,12 @@ class Session:
         return self._refusal(details.error) if details.error else None
 
     def _refusal(self, problem: events.Problem) -> ServiceError:
-        return self._endpoint.refusal(problem.status, problem.message or problem.code or "")
+        text = problem.message or problem.code or ""
+        if problem.is_lasting:
+            return self._endpoint.error(
+                f"reported {problem.code or problem.type}: {text}", fatal=True
+            )
+        return self._endpoint.refusal(problem.status, text)
 
     def _end(self, response: Response, error: ServiceError | None) -> None:
         response.is_done, response.error = True, error
