@@ -39,11 +39,12 @@ class Capped(STTService):
     async def recognize(self, audio):
         self.connections += 1
         if self.connections == 1:
+            self.began = trio.current_time()
             await trio.sleep_forever()
         seconds = 0
         async for item in audio:
             if item is Signal.PAUSED:
-                self.answered_at.append(trio.current_time())
+                self.answered_at.append(trio.current_time() - self.began)
                 await self.push_transcript("Words", until=seconds)
             elif isinstance(item, bytes):
                 self.levels.append(int.from_bytes(item[:2], "little"))
@@ -53,18 +54,16 @@ class Capped(STTService):
 
 async def test_transcripts_are_on_time_again_after_a_stall():
     frames = [*turn(3), *sound(14, NOISE), *turn(1), *sound(3, NOISE), *turn(1), *sound(1, NOISE)]
-    began = trio.current_time()
     await run_frames(stt := Capped(), frames)
-    late = [at - began - pause for at, pause in zip(stt.answered_at[1:], (18, 22), strict=True)]
-    assert max(late) < 0.5
+    late = [at - pause for at, pause in zip(stt.answered_at[1:], (18, 22), strict=True)]
+    assert all(0 <= each < 0.5 for each in late)
     assert stt.levels.count(VOICE) == 50
 
 
 async def test_new_settings_do_not_send_the_silence_again():
     frames = [*sound(5, 0), STTUpdateSettingsFrame({"language": "de"}), *turn(1), *sound(1, 0)]
-    began = trio.current_time()
     await run_frames(stt := Capped(), frames)
-    assert stt.answered_at[0] - began - 6 < 0.5
+    assert 6 <= stt.answered_at[0] < 6.5
 
 
 @pytest.mark.parametrize(
