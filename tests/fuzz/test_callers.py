@@ -206,7 +206,7 @@ async def test_a_browsers_messages(autojump_clock):
         (codec.decode, codec.encode(codec.Audio(b"abcd", 16_000))),
         (codec.decode, codec.encode('{"é": 1}')),
         (pictures.from_caller, picture("PNG")),
-        (pictures.from_caller, picture("JPEG")[:180]),
+        (pictures.from_caller, picture("JPEG")),
     ],
     ids=["audio", "message", "png", "jpeg"],
 )

@@ -82,10 +82,9 @@ async def test_it_speaks_types_sends_messages_and_hangs_up(jfk):
         ("And so, my fellow Americans.", True),
         ("And in writing?", True),
     ]
-    for name in "BotOutput", "BotTtsText":
-        assert (
-            " ".join(each["text"] for each in data_of(name)) == "Hello to you. That works as well."
-        )
+    spoken = [each for each in data_of("BotOutput") if each["spoken_status"] == "completed"]
+    for words in spoken, data_of("BotTtsText"):
+        assert " ".join(each["text"] for each in words) == "Hello to you. That works as well."
     assert count_tones(audio, 24000) == 7
     assert said(llm.requests[1])[1:] == [
         ("assistant", "Hello to you."),

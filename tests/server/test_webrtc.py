@@ -17,6 +17,7 @@ from aioice import stun
 from aioice.ice import get_host_addresses
 from aiortc import RTCSessionDescription
 from aiortc.rtcicetransport import RTCIceGatherer
+from browsers import picture_file
 from lines import serving, until
 from peers import open_peer, post
 from stages import Probe, make_agent, said
@@ -141,8 +142,7 @@ async def test_a_goodbye_is_played_whole_before_the_caller_is_told_that_the_call
 
 
 async def test_a_picture_larger_than_any_one_message_travels_both_ways():
-    header = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + (9).to_bytes(4) * 2
-    picture = base64.b64encode(header + np.random.default_rng(0).bytes(400_000)).decode()
+    picture = base64.b64encode(picture_file() + np.random.default_rng(0).bytes(400_000)).decode()
 
     async def show_it(stage, frame):
         await stage.push_frame(OutputImageRawFrame(frame.image, frame.size, frame.format))

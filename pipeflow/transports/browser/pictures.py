@@ -1,4 +1,4 @@
-"""Checks the caller's pictures by their headers, and makes the agent's fit for a page."""
+"""Checks the caller's pictures by their structure, and makes the agent's fit for a page."""
 
 import struct
 import zlib
@@ -8,7 +8,7 @@ from pipeflow.frames.messages import image_type, image_url
 
 # Within what the providers accept, once it is in base64.
 MOST_BYTES, LONGEST_SIDE = 3 << 20, 8000
-MOST_JPEG_SEGMENTS = 200
+MOST_JPEG_SEGMENTS, MOST_PNG_CHUNKS = 200, 5000
 # For each mode: bytes a pixel, and PNG's colour type.
 MODES = {"L": (1, 0), "RGB": (3, 2), "RGBA": (4, 6)}
 
@@ -31,17 +31,30 @@ def from_caller(file: bytes) -> InputImageRawFrame:
 
 
 def _png_size(file: bytes) -> tuple[int, int]:
-    name, width, height = struct.unpack_from(">4sII", file, 12)
-    return (width, height) if name == b"IHDR" else (0, 0)
+    """Zero unless each chunk fits its checksum, up to the one that ends the file."""
+    at, names = 8, list[bytes]()
+    for _ in range(MOST_PNG_CHUNKS):
+        length, name = struct.unpack_from(">I4s", file, at)
+        end = at + 8 + length
+        if struct.unpack_from(">I", file, end)[0] != zlib.crc32(file[at + 4 : end]):
+            break
+        if name == b"IEND" and b"IDAT" in names and names[0] == b"IHDR":
+            return struct.unpack_from(">II", file, 16)
+        names.append(name)
+        at = end + 4
+    return 0, 0
 
 
 def _jpeg_size(file: bytes) -> tuple[int, int]:
-    at = 2
+    """Zero unless the picture's data has its end marker. Phones put more after that."""
+    at, size = 2, (0, 0)
     for _ in range(MOST_JPEG_SEGMENTS):
         marker, length, _, height, width = struct.unpack_from(">HHBHH", file, at)
         if marker in (0xFFC0, 0xFFC1, 0xFFC2):  # the kinds of frame that browsers decode
-            return width, height
+            size = width, height
         at += 2 + length
+        if marker == 0xFFDA:  # the data begins
+            return size if file.find(b"\xff\xd9", at) >= 0 else (0, 0)
     return 0, 0
 
 

@@ -1,5 +1,6 @@
 """RTVI, the protocol of Pipecat's JavaScript client, in its WebSocket transport's frames."""
 
+import itertools
 import json
 from datetime import UTC, datetime
 from typing import Any, NoReturn
@@ -48,6 +49,7 @@ class RTVITransport(RemoteTransport):
         )
         self._apology = apology
         self._caller_rate, self._rate_changes = 0, Allowance(*RATE_CHANGES)
+        self._is_version_1, self._segments = False, itertools.count(1)
         self.output().observers += (Captions(self),)
 
     def read(self, message: Message) -> None:
@@ -75,6 +77,8 @@ class RTVITransport(RemoteTransport):
             return
         match kind:
             case "client-ready":
+                version = data.get("version") if isinstance(data, dict) else None
+                self._is_version_1 = str(version).startswith(("0.", "1."))
                 self.send("bot-ready", {"version": VERSION}, id=id)
                 self.ready.set()
             case "send-text":
@@ -136,7 +140,18 @@ class RTVITransport(RemoteTransport):
         self.send("bot-llm-text", {"text": text})
         if word := text.strip():
             self.send("bot-tts-text", {"text": word})
-            self.send("bot-output", {"text": word, "aggregated_by": "word", "spoken": True})
+            self._show_output(word)
+
+    def _show_output(self, word: str) -> None:
+        if self._is_version_1:
+            return self.send("bot-output", {"text": word, "aggregated_by": "word", "spoken": True})
+        # From version 2, a client shows a segment as unspoken until it is told otherwise.
+        segment = {"text": word, "segment_id": next(self._segments), "will_be_spoken": True}
+        for status, spoken, rest in ("new", "", word), ("completed", word, ""):
+            progress = {"accumulated_text": spoken, "remaining_text": rest}
+            self.send(
+                "bot-output", segment | {"spoken_status": status, "spoken_progress": progress}
+            )
 
     def show_reply_end(self, *, interrupted: bool, unheard: str) -> None:
         """RTVI has no message for this."""

@@ -150,6 +150,19 @@ async def test_a_noise_is_not_captioned_and_its_guess_is_taken_back(
     assert len(llm.requests) == requests
 
 
+async def test_a_heard_word_is_marked_as_spoken_in_the_form_of_the_clients_version(autojump_clock):
+    async with browsing(make_agent(ScriptedLLM(["One.", "Two."])), RTVITransport) as client:
+        for version in "2.1.0", "1.4.0":
+            client.send("client-ready", {"version": version})
+            client.type("Hi")
+            await trio.sleep(5)
+    new, completed, old = client.got("bot-output")
+    assert (new["text"], new["will_be_spoken"], new["spoken_status"]) == ("One.", True, "new")
+    assert (completed["segment_id"], completed["spoken_status"]) == (new["segment_id"], "completed")
+    assert completed["spoken_progress"] == {"accumulated_text": "One.", "remaining_text": ""}
+    assert old == {"text": "Two.", "aggregated_by": "word", "spoken": True}
+
+
 async def test_pipecats_client_gets_only_rtvi_and_audio_just_in_time(autojump_clock):
     async with browsing(make_agent(ScriptedLLM(["One two."])), RTVITransport) as client:
         client.type("Hi")
@@ -278,10 +291,13 @@ async def test_a_picture_reaches_the_stages_and_the_llm(format, progressive, aut
         (b"<svg onload='alert(1)'/>", "PNG or JPEG"),
         (picture_file("GIF"), "PNG or JPEG"),
         (picture_file("JPEG")[:30], "damaged"),
+        (picture_file("JPEG")[:-5], "damaged"),
+        (picture_file()[:-20], "damaged"),
+        (picture_file()[:-30] + b"?" + picture_file()[-29:], "damaged"),
         (picture_file(size=(8001, 1)), "8,000 pixels"),
         (picture_file() + bytes(3 << 20), "3 MB"),
     ],
-    ids=range(5),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_a_bad_picture_is_refused_and_the_call_goes_on(file, problem, autojump_clock):
     llm = ScriptedLLM(["Yes."])
