@@ -4,12 +4,14 @@ import base64
 import json
 import math
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qs, parse_qsl, urlsplit
 
+import httpx
 import trio
 from lines import FakeLine
+from twilio.request_validator import RequestValidator
 from wire import as_json, http_server
 
 from pipeflow.transports.base import CallInfo
@@ -87,14 +89,18 @@ class Carrier:
 
 
 class Rest:
-    """The Calls resource. Each call that is created goes through the next list of `courses`.
+    """The Calls resource. Reads of a call go through the next list of `courses`, if there is one.
 
+    Otherwise a call is queued until the test moves it on with `reach`. Reads of it are then `stale`
+    seconds old, while updates and status callbacks go by its true status.
     `faults` are used up by POSTs: None, or a function that is given the work and gives an answer.
     """
 
     def __init__(self, courses, faults):
         self.created, self.updates, self.on_update = [], [], lambda sid, fields: None
         self.calls, self._courses, self._faults = {}, iter(courses), iter(faults)
+        self.stale, self.queue_time, self.callbacks_to = 0.0, 0, None
+        self.history = {CALL: [(-math.inf, "in-progress")]}
 
     def answer(self, received):
         login = base64.b64encode(f"{ACCOUNT}:{TOKEN}".encode()).decode()
@@ -104,7 +110,8 @@ class Rest:
         path = url.path.removeprefix(f"/2010-04-01/Accounts/{ACCOUNT}/Calls").removesuffix(".json")
         if not received.body:
             return self._fetch(path[1:]) if path else self._list(dict(parse_qsl(url.query)))
-        fields = dict(parse_qsl(received.body.decode()))
+        form = parse_qs(received.body.decode())
+        fields = {name: values if values[1:] else values[0] for name, values in form.items()}
 
         def work():
             return self._update(path[1:], fields) if path else self._create(fields)
@@ -116,16 +123,49 @@ class Rest:
         sid = f"CA{len(self.created):032d}"
         made = format_datetime(datetime.now(UTC))
         call = {"sid": sid, "to": fields["To"], "from": fields["From"], "date_created": made}
-        self.calls[sid] = call | {"course": list(next(self._courses))}
-        return as_json(call | {"status": "queued"}, 201)
+        self.calls[sid] = call | {"course": list(next(self._courses, ())), "fields": fields}
+        self.history[sid] = [(-math.inf, "queued")]
+        return as_json(call | {"status": "queued", "queue_time": str(self.queue_time)}, 201)
+
+    def status(self, sid, ago=0.0):
+        return [each for at, each in self.history[sid] if at <= trio.current_time() - ago][-1]
+
+    def change(self, sid, status):
+        self.history[sid].append((trio.current_time(), status))
+
+    async def reach(self, sid, status):
+        self.change(sid, status)
+        await self.call_back(sid, status)
+
+    async def call_back(self, sid, status, late=0):
+        """To the server at `callbacks_to`, as a balancer might choose. With none, it is lost."""
+        fields = self.calls[sid]["fields"]
+        event = {"in-progress": "answered", "ringing": "ringing"}.get(status, "completed")
+        if not self.callbacks_to or event not in fields.get("StatusCallbackEvent", ["completed"]):
+            return
+        sent = format_datetime(datetime.now(UTC) - timedelta(seconds=late))
+        form = {"AccountSid": ACCOUNT, "CallSid": sid, "CallStatus": status, "Timestamp": sent}
+        url = urlsplit(fields["StatusCallback"])
+        signature = RequestValidator(TOKEN).compute_signature(url.geturl(), form)
+        async with httpx.AsyncClient(verify=False, trust_env=False) as client:
+            local = f"{self.callbacks_to}{url.path}?{url.query}"
+            answer = await client.post(local, data=form, headers={"X-Twilio-Signature": signature})
+        assert answer.status_code == 200
 
     def _update(self, sid, fields):
+        status = self.status(sid) if sid in self.history else "in-progress"
+        if "Twiml" in fields and status != "in-progress":
+            return as_json({"code": 21220, "message": "Call is not in-progress."}, 400)
+        if "Status" in fields and status in ("queued", "ringing"):
+            self.change(sid, "canceled")
+        elif fields.get("Status") == "completed" and status == "in-progress":
+            self.change(sid, "completed")
         self.updates.append((sid, fields))
         self.on_update(sid, fields)
         return as_json({"sid": sid})
 
     def _fetch(self, sid):
-        course = self.calls[sid]["course"]
+        course = self.calls[sid]["course"] or [self.status(sid, self.stale)]
         status, _, by = (course.pop(0) if course[1:] else course[0]).partition(" ")
         if status.isdigit():
             return as_json({}, int(status))

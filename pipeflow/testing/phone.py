@@ -62,6 +62,8 @@ class _ScriptedSwitchboard(Switchboard):
         return _PROGRESS[other] if trio.current_time() >= self._answers_at else "ringing"
 
     async def join(self, other: str) -> bool:
+        if not self.has_caller:
+            return False
         self._transport.note_end("transferred")
         await self._transport.input().hang_up()
         return True

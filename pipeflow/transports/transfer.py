@@ -4,6 +4,7 @@ The other number is rung as a call of its own, and the two are joined only once 
 then the caller never leaves the agent, so after a failure there is nothing to restore.
 """
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -18,14 +19,18 @@ from pipeflow.runtime.processor import FrameProcessor
 TransferResult = Literal[
     "connected", "busy", "no_answer", "failed", "interrupted", "hung_up", "unsupported"
 ]
-Progress = Literal["ringing", "answered", "busy", "no_answer", "failed"]
+Progress = Literal["queued", "ringing", "answered", "busy", "no_answer", "failed"]
 Say = Callable[[str], Awaitable[bool]]
 
+WAITING = ("queued", "ringing")
+
 POLL_EVERY = 0.5
+# How long a carrier may keep the second call in its queue. That is not counted as ringing.
+LONGEST_QUEUE = 60.0
 # Ringing stops this long before a tool's timeout, so that the model is told what happened.
 TIME_TO_REPORT = 3.0
 # The limit on each step that a cancellation must not cut short.
-LONGEST_STEP = 10.0
+LONGEST_STEP = 15.0
 
 _NUMBER = re.compile(r"\+[1-9][0-9]{1,14}|(sips?|client):[!-~]{1,250}")
 
@@ -40,6 +45,8 @@ class Switchboard(ABC):
     """What a carrier can do for one call. It logs its own trouble, and raises none."""
 
     is_in_use = False
+    # When the carrier expects the latest call to leave its queue.
+    rings_at = -math.inf
 
     @property
     @abstractmethod
@@ -54,10 +61,17 @@ class Switchboard(ABC):
 
     @abstractmethod
     async def join(self, other: str) -> bool:
-        """Put the caller through, and end the agent's part as `transferred`."""
+        """Put the caller through, unless they have gone. End the agent's part as `transferred`."""
 
     @abstractmethod
     async def drop(self, other: str) -> None: ...
+
+    async def stop_ringing(self, other: str) -> bool:
+        """For a carrier whose `progress` lags: True if the call had been answered after all."""
+        return False
+
+    def conclude(self) -> None:  # noqa: B027
+        """The transfer is over, however it went."""
 
 
 async def put_through(
@@ -80,6 +94,7 @@ async def put_through(
         return await _connect(board, number, from_, ring_seconds) if was_heard else "interrupted"
     finally:
         board.is_in_use = False
+        board.conclude()
 
 
 async def _announce(output: FrameProcessor, text: str | None, say: Say | None) -> bool:
@@ -105,36 +120,56 @@ async def _announce(output: FrameProcessor, text: str | None, say: Say | None) -
 async def _connect(
     board: Switchboard, number: str, from_: str | None, seconds: float
 ) -> TransferResult:
-    seconds = min(seconds, trio.current_effective_deadline() - TIME_TO_REPORT - trio.current_time())
-    if seconds <= 0:
+    latest = trio.current_effective_deadline() - TIME_TO_REPORT
+    if (seconds := min(seconds, latest - trio.current_time())) <= 0:
         logger.warning("A transfer had no time left to ring: give its tool a longer timeout")
         return "failed"
-    gives_up_at, other = trio.current_time() + seconds, None
+    other = None
     with _uninterrupted():  # or a call could be left ringing, with its id unknown
         other = await board.ring(number, from_, seconds)
     if other is None:
         return "failed"
-    progress: Progress = "ringing"
+    progress: Progress = "queued"
     is_joined = False
     try:
-        with trio.move_on_at(gives_up_at):
-            while progress == "ringing" and board.has_caller:
-                await trio.sleep(POLL_EVERY)
-                progress = await board.progress(other)
-        if progress == "answered" and board.has_caller:
-            with _uninterrupted():
-                is_joined = await board.join(other)
+        progress = await _wait_for_answer(board, other, seconds, latest)
+        with _uninterrupted():
+            if progress in WAITING and await board.stop_ringing(other):
+                progress = "answered"
+        with _uninterrupted():
+            if progress == "answered" and not (is_joined := await board.join(other)):
+                is_gone = await board.progress(other) == "no_answer"
+                progress = "no_answer" if is_gone else progress
     finally:
-        if progress in ("ringing", "answered") and not is_joined:
+        if progress in (*WAITING, "answered") and not is_joined:
             with _uninterrupted():
                 await board.drop(other)
     if is_joined:
         return "connected"
     if not board.has_caller:
         return "hung_up"
+    if progress == "queued":
+        logger.warning("A transfer never rang, since other calls were ahead in the carrier's queue")
+        return "failed"
     if progress == "ringing":
         return "no_answer"
     return "failed" if progress == "answered" else progress
+
+
+async def _wait_for_answer(
+    board: Switchboard, other: str, seconds: float, latest: float
+) -> Progress:
+    progress: Progress = "queued"
+    with trio.move_on_at(min(latest, trio.current_time() + LONGEST_QUEUE)) as limit:
+        if board.rings_at > limit.deadline:
+            return progress
+        while progress in WAITING and board.has_caller:
+            asked_at = trio.current_time()
+            await trio.sleep(POLL_EVERY)
+            before, progress = progress, await board.progress(other)
+            if before == "queued" and progress != "queued":
+                limit.deadline = min(latest, asked_at + seconds)
+    return progress
 
 
 def _uninterrupted() -> trio.CancelScope:

@@ -30,7 +30,7 @@ from pipeflow.services.wire.socket import Socket
 from pipeflow.testing import Pause, run_frames
 from pipeflow.testing.transport import SimulatedOutput
 from pipeflow.transports.twilio import TwilioAccount, outbound
-from pipeflow.transports.twilio.switchboard import progress_of
+from pipeflow.transports.twilio.callbacks import progress_of
 from pipeflow.transports.twilio.twiml import who_answered
 
 # Nothing connects: sockets and the HTTP pool are replaced below.

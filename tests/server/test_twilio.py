@@ -1,7 +1,9 @@
 """Twilio's webhook and stream over real sockets. Twilio's own SDK signs, and models the TwiML."""
 
 import base64
+import inspect
 import json
+import math
 import wave
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlencode, urlsplit
@@ -13,6 +15,7 @@ import trio
 from carrier import CALL, CALLER, DESK, OURS, TOKEN, lose_answer, refuse, rest_api, start
 from lines import serving, until
 from twilio.request_validator import RequestValidator
+from twilio.rest.api.v2010.account.call import CallList
 from twilio.twiml.voice_response import VoiceResponse
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.trio.client import connect
@@ -25,7 +28,7 @@ from pipeflow.server.http import Request
 from pipeflow.testing import ScriptedLLM, ScriptedSTT, ScriptedTTS, ToolCall
 from pipeflow.transports import transfer
 from pipeflow.transports.base import CallInfo
-from pipeflow.transports.twilio import TwilioAccount, dial, switchboard
+from pipeflow.transports.twilio import TwilioAccount, callbacks, dial, switchboard
 
 PUBLIC = "https://agent.example"
 URL = f"{PUBLIC}/twilio"
@@ -38,7 +41,8 @@ sign = RequestValidator(TOKEN).compute_signature
 @pytest.fixture(autouse=True)
 def no_real_account(monkeypatch):
     monkeypatch.delenv("TWILIO_AUTH_TOKEN", raising=False)
-    monkeypatch.setattr(transfer, "POLL_EVERY", 0.001)
+    monkeypatch.setattr(transfer, "POLL_EVERY", 0.005)
+    monkeypatch.setattr(switchboard, "CATCHES_UP_WITHIN", 0.5)
 
 
 async def nobody(transport):
@@ -94,12 +98,11 @@ async def test_the_twiml_is_a_stream_and_then_the_rescue(fallback):
     stream = expected.connect().stream(url="wss://agent.example/twilio")
     for name, value in parameters_in(response.body).items():
         stream.parameter(name=name, value=value)
-    if fallback is None:
-        expected.say(apology)
-    elif fallback.startswith("client:"):
-        expected.dial().client("desk")
-    else:
-        getattr(expected.dial(), "number" if fallback == DESK else "sip")(fallback)
+    if fallback == "client:desk":
+        expected.dial(caller_id=OURS).client("desk")
+    elif fallback:
+        getattr(expected.dial(caller_id=OURS), "number" if fallback == DESK else "sip")(fallback)
+    expected.say(apology)
     assert same_xml(response.body, expected)
     assert response.content_type.startswith("text/xml")
 
@@ -213,7 +216,7 @@ async def test_an_outbound_calls_data_reaches_whichever_server_answers():
     data = {"name": 'Zoë "<&#?>" 李', "visits": [1, None], "notes": "x" * 2700}
     async with rest_api(["in-progress machine_end_beep"]) as twilio:
         await dial(CALLER, from_=OURS, url=f"{URL}?team=a", data=data, account=twilio.account)
-        form = {"From": OURS, "To": CALLER, "Direction": "outbound-api"}
+        form = {"CallSid": CALL, "From": OURS, "To": CALLER, "Direction": "outbound-api"}
         form["AnsweredBy"], url = "machine_end_beep", twilio.created[0]["Url"]
         call = await call_as_the_agent_sees_it(twilio, form, url)
     assert (call.caller, call.direction, call.answered_by) == (CALLER, "outbound", "machine")
@@ -232,59 +235,210 @@ async def test_only_a_crash_leaves_the_caller_on_the_line_for_the_rescue(crashes
         assert twilio.updates == ([] if crashes else [(CALL, HANG_UP)])
 
 
-async def transferring(*course, faults=(), leaves_when=None):
-    """The result and the end reason of a call that only transfers, and what Twilio was asked."""
-    results, reasons = [], []
+async def outcome_of_stream(parameters, caplog, **changes):
+    """Why a socket that has Twilio's signature is turned away, or else what its agent saw."""
+    seen = []
 
     async def agent(transport):
-        results.append(await transport.transfer(DESK))
+        seen.append(transport.call.parameters)
 
-    async with rest_api(course, faults=faults) as twilio, served(agent, twilio) as server:
-        server.app.calls.on_end.append(lambda transport: reasons.append(transport.end_reason))
-        async with phoning(server) as socket:
-            if leaves_when:
-                await until(lambda: leaves_when(twilio))
-                with suppress(ConnectionClosed):
-                    await socket.send('{"event":"stop"}')
-            await until(lambda: reasons)
-    return (*results, *reasons), twilio
+    headers = {"X-Twilio-Signature": sign("wss://agent.example/twilio", {})}
+    async with rest_api() as twilio, served(agent, twilio) as server:
+        url = f"ws://127.0.0.1:{server.port}/twilio"
+        async with connect(url, additional_headers=headers, proxy=None) as socket:
+            await socket.send(json.dumps(start(parameters, **changes)))
+            await socket.wait_closed()
+    refusals = [each for each in caplog.messages if "Refused" in each]
+    caplog.clear()
+    return seen or refusals[0].partition("since ")[2].partition(":")[0]
 
 
-@pytest.mark.parametrize("faults", [(), (None, lose_answer)])
-async def test_an_answered_transfer_joins_the_two_calls(faults):
-    ending, twilio = await transferring(
-        "ringing", "in-progress", faults=faults, leaves_when=lambda twilio: twilio.updates
-    )
-    [other], [(moved, fields)] = twilio.created, twilio.updates
+async def test_a_stream_starts_only_with_what_we_signed_for_that_call(caplog):
+    ours, theirs = [
+        parameters_in((await app_with().respond(webhook(url=f"{URL}?account={each}"))).body)
+        for each in (1001, 1002)
+    ]
+    assert await outcome_of_stream(ours, caplog) == [{"account": "1001"}]
+    unfit = "our signature does not fit its call and its parameters"
+    assert await outcome_of_stream(ours | {"pipeflow0": theirs["pipeflow0"]}, caplog) == unfit
+    assert await outcome_of_stream(ours | {"admin": "1"}, caplog) == unfit
+    assert await outcome_of_stream(ours, caplog, callSid=OTHER) == unfit
+    for unsigned in {}, {"account": "1002"}, {"pipeflow0": ours["pipeflow0"]}:
+        assert await outcome_of_stream(unsigned, caplog) == "it lacks our signature"
+
+
+async def test_an_applications_own_twiml_is_signed_for_a_short_time(caplog):
+    account, own = TwilioAccount(auth_token=TOKEN), {"team": "sales"}
+    assert await outcome_of_stream(account.sign_stream(CALL, own), caplog) == [own]
+    old = account.sign_stream(CALL, own, expires_in=-1)
+    assert await outcome_of_stream(old, caplog) == "our signature has expired"
+    foreign = TwilioAccount(auth_token="another").sign_stream(CALL, own)
+    assert "does not fit" in await outcome_of_stream(foreign, caplog)
+
+
+async def test_a_status_callback_needs_twilios_signature_even_on_an_open_server():
+    request = Request("POST", "/twilio/status", f"caller={CALL}", {}, b"CallStatus=in-progress")
+    assert (await app_with(unauthenticated=True).respond(request)).status == 403
+
+
+@pytest.fixture(params=["this server", "another server", "nowhere"])
+def callbacks_land(request, monkeypatch):
+    if request.param == "nowhere":
+        monkeypatch.setattr(callbacks, "OVERDUE", 0.02)
+    return request.param
+
+
+async def transferring(desk, lands="this server", *, faults=(), stale=0.05, seconds=20, **settings):
+    """The result and the end reason of a call that only transfers, and what Twilio was asked.
+
+    `desk(twilio, hang_up)` plays the second call, once that has been placed.
+    """
+    results = []
+
+    async def agent(transport):
+        transport.add_event_handler(
+            "on_client_disconnected", lambda _: results.append(transport.end_reason)
+        )
+        async with open_pipeline([transport.input(), transport.output()]):
+            twilio.result = await transport.transfer(DESK, ring_seconds=seconds)
+
+    async def stop_stream():
+        with suppress(ConnectionClosed):
+            await socket.send('{"event":"stop"}')
+
+    async def hang_up():
+        twilio.change(CALL, "completed")
+        await stop_stream()
+
+    async with (
+        rest_api(faults=faults) as twilio,
+        served(agent, twilio) as server,
+        served(nobody, twilio) as other,
+    ):
+        vars(twilio).update(settings, stale=stale)
+        twilio.callbacks_to = {"this server": server.url, "another server": other.url}.get(lands)
+        async with phoning(server) as socket, trio.open_nursery() as nursery:
+            twilio.on_update = lambda sid, _: sid == CALL and nursery.start_soon(stop_stream)
+            await until(lambda: twilio.created)
+            await desk(twilio, hang_up)
+            await until(lambda: not server.app.calls.active)
+    return (twilio.result, *results), twilio
+
+
+def reaching(*statuses):
+    async def desk(twilio, hang_up):
+        for status in statuses:
+            await twilio.reach(OTHER, status)
+
+    return desk
+
+
+def verbs_given(twilio, sid):
+    moves = [
+        fields["Twiml"] for each, fields in twilio.updates if each == sid and "Twiml" in fields
+    ]
+    return [ElementTree.fromstring(each)[0].tag for each in moves]
+
+
+async def test_an_answered_transfer_joins_the_two_calls(callbacks_land):
+    ending, twilio = await transferring(reaching("ringing", "in-progress"), callbacks_land)
     meeting = VoiceResponse()
     meeting.dial().conference(f"transfer-{CALL}", beep=False, end_conference_on_exit=True)
-    assert (other["To"], other["From"], moved) == (DESK, OURS, CALL)
-    assert same_xml(other["Twiml"], meeting)
-    assert same_xml(fields["Twiml"], meeting)
+    moves = [(sid, fields["Twiml"]) for sid, fields in twilio.updates if "Twiml" in fields]
+    assert [sid for sid, _ in moves] == [OTHER, CALL]
+    assert all(same_xml(each, meeting) for _, each in moves)
+    assert (twilio.created[0]["To"], twilio.created[0]["From"]) == (DESK, OURS)
+    assert all(f'"{name}"' in inspect.getsource(CallList) for name in twilio.created[0])
+    assert ending == ("connected", "transferred")
+    assert twilio.status(OTHER) == twilio.status(CALL) == "in-progress"
+
+
+@pytest.mark.parametrize("lands", ["this server", "another server"])
+async def test_the_two_are_joined_without_waiting_for_a_read(lands):
+    _, twilio = await transferring(reaching("in-progress"), lands, stale=3600)
+    assert (verbs_given(twilio, CALL), twilio.status(OTHER)) == (["Dial"], "in-progress")
+
+
+async def test_a_transfer_whose_confirmation_is_lost_is_known_by_the_stream():
+    ending, _ = await transferring(reaching("in-progress"), faults=(None, None, lose_answer))
     assert ending == ("connected", "transferred")
 
 
 @pytest.mark.parametrize(("status", "result"), [("busy", "busy"), ("no-answer", "no_answer")])
-async def test_an_unanswered_transfer_never_moves_the_caller(status, result):
-    ending, twilio = await transferring("ringing", status)
+async def test_an_unanswered_transfer_never_moves_the_caller(status, result, callbacks_land):
+    ending, twilio = await transferring(reaching("ringing", status), callbacks_land)
     assert (ending, twilio.updates) == ((result, "ended"), [(CALL, HANG_UP)])
 
 
-async def test_a_caller_who_hangs_up_stops_the_ringing():
-    ending, twilio = await transferring("ringing", leaves_when=lambda twilio: twilio.created)
-    assert (ending, twilio.updates) == (("hung_up", "hang_up"), [(OTHER, HANG_UP)])
+async def test_a_desk_that_answered_and_gave_up_leaves_the_caller_with_the_agent(callbacks_land):
+    async def desk(twilio, hang_up):
+        twilio.change(OTHER, "in-progress")
+        await trio.sleep(0.05)
+        twilio.change(OTHER, "completed")
+        await twilio.call_back(OTHER, "in-progress")
+
+    ending, twilio = await transferring(desk, callbacks_land)
+    assert (ending, verbs_given(twilio, CALL)) == (("no_answer", "ended"), [])
+
+
+async def test_an_answer_that_no_read_has_shown_by_the_deadline_is_not_hung_up_on(monkeypatch):
+    async def desk(twilio, hang_up):
+        twilio.history[OTHER].append((-math.inf, "ringing"))
+        twilio.change(OTHER, "in-progress")
+        await until(lambda: twilio.updates)
+        twilio.stale = 0
+
+    monkeypatch.setattr(callbacks, "OVERDUE", 0.02)
+    ending, twilio = await transferring(desk, "nowhere", stale=3600, seconds=0.05)
+    assert (ending, twilio.status(OTHER)) == (("connected", "transferred"), "in-progress")
+
+
+async def test_a_late_callback_does_not_join_them_again():
+    async def desk(twilio, hang_up):
+        await twilio.reach(OTHER, "in-progress")
+        await twilio.call_back(OTHER, "in-progress", late=callbacks.OVERDUE)
+
+    _, twilio = await transferring(desk, "another server")
+    assert verbs_given(twilio, CALL) == ["Dial"]
+
+
+async def test_time_in_twilios_queue_is_not_ringing():
+    async def desk(twilio, hang_up):
+        await trio.sleep(0.3)
+        await twilio.reach(OTHER, "in-progress")
+
+    ending, _ = await transferring(desk, seconds=0.05, queue_time=300)
+    assert ending == ("connected", "transferred")
+
+
+async def test_a_transfer_that_would_queue_for_too_long_fails_at_once():
+    ending, twilio = await transferring(reaching(), queue_time=600_000)
+    assert (ending, twilio.status(OTHER)) == (("failed", "ended"), "canceled")
+
+
+async def test_a_caller_who_hangs_up_stops_the_ringing(callbacks_land):
+    async def desk(twilio, hang_up):
+        await twilio.reach(OTHER, "ringing")
+        await hang_up()
+
+    ending, twilio = await transferring(desk, callbacks_land)
+    assert (ending, twilio.status(OTHER)) == (("hung_up", "hang_up"), "canceled")
 
 
 @pytest.mark.parametrize("status", [400, 500])
 async def test_a_failure_to_join_lets_the_other_side_go(status, monkeypatch):
     monkeypatch.setattr(switchboard, "STOPS_WITHIN", 0.01)
-    ending, twilio = await transferring("in-progress", faults=[None, refuse(status)])
-    assert (ending, twilio.updates) == (("failed", "ended"), [(OTHER, HANG_UP), (CALL, HANG_UP)])
+    ending, twilio = await transferring(
+        reaching("in-progress"), faults=[None, None, refuse(status)]
+    )
+    assert (ending, twilio.status(OTHER)) == (("failed", "ended"), "completed")
 
 
-async def test_a_caller_is_not_left_waiting_for_someone_who_has_gone():
-    _, twilio = await transferring("in-progress", "completed")
-    assert ElementTree.fromstring(twilio.updates[-1][1]["Twiml"])[0].tag == "Say"
+@pytest.mark.parametrize("lands", ["this server", "another server"])
+async def test_a_caller_is_not_left_waiting_for_someone_who_has_gone(lands, monkeypatch):
+    monkeypatch.setattr(switchboard, "CATCHES_UP_WITHIN", 20)
+    _, twilio = await transferring(reaching("in-progress", "completed"), lands)
+    assert verbs_given(twilio, CALL) == ["Dial", "Say"]
 
 
 async def test_a_whole_call_with_real_speech(jfk):

@@ -45,6 +45,12 @@ async def test_the_outcome_is_reported(course, outcome):
         assert await ring(twilio.account) == DialResult(outcome, FIRST)
 
 
+async def test_a_trial_accounts_refusal_says_to_upgrade():
+    async with rest_api(faults=[refuse(400, 10002)]) as twilio:
+        with pytest.raises(ServiceError, match="trial account"):
+            await ring(twilio.account)
+
+
 @pytest.mark.parametrize(
     ("detect", "sent"), [("beep", "DetectMessageEnd"), ("quick", "Enable"), (None, None)]
 )

@@ -2,7 +2,7 @@
 
 A call reaches the server's webhook, whose answer (`twiml`) has Twilio open a socket (`stream`).
 Whatever is not audio goes by the REST API (`account`): transfers and hang-ups (`switchboard`), and
-dialling (`outbound`).
+dialling (`outbound`). Twilio reports on a transfer to any server (`callbacks`).
 """
 
 from pipeflow.transports.twilio.account import TwilioAccount

@@ -2,10 +2,12 @@
 
 import base64
 import hmac
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -20,8 +22,13 @@ from pipeflow.text.json_text import parse_json
 
 TIMEOUT = 4.0
 RETRIES = 2
+# The stream parameter that holds our signature of the others.
+SIGNATURE = "pipeflow_signature"
+
+Fields = Mapping[str, str | list[str]]
 
 _API = API("twilio", "https://api.twilio.com", {}, key_prefix="Basic ")
+_TRIAL_ERRORS = (10002, 573002, 573005)
 _NEVER_SENT = httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout
 
 
@@ -67,10 +74,39 @@ class TwilioAccount:
             hmac.compare_digest(base64.b64encode(each), signature.encode()) for each in digests
         )
 
-    async def create_call(self, **fields: str) -> str:
+    def sign_stream(
+        self, call_sid: str, parameters: Mapping[str, str], *, expires_in: float = 120.0
+    ) -> dict[str, str]:
+        """The `<Parameter>`s for one call's `<Stream>`: these, and our signature of them."""
+        if not self.has_token:
+            raise ValueError("signing needs Twilio's auth token: set TWILIO_AUTH_TOKEN")
+        if not all(isinstance(each, str) for pair in parameters.items() for each in pair):
+            raise TypeError("a stream's parameters are text")
+        expires = int(datetime.now(UTC).timestamp() + expires_in)
+        return {**parameters, SIGNATURE: self._stream_signature(call_sid, parameters, expires)}
+
+    def check_stream(self, call_sid: str, parameters: Mapping[str, str], signature: str) -> None:
+        """Twilio's own signature of a socket is the same for every call, and covers no message."""
+        if not re.fullmatch(r"[0-9]{1,12}\.[0-9a-f]{64}", signature):
+            raise PermissionError("it lacks our signature: in your own TwiML, use sign_stream")
+        expires = int(signature.partition(".")[0])
+        expected = self._stream_signature(call_sid, parameters, expires)
+        if not (self.has_token and hmac.compare_digest(signature, expected)):
+            raise PermissionError("our signature does not fit its call and its parameters")
+        if expires < datetime.now(UTC).timestamp():
+            raise PermissionError("our signature has expired: check the servers' clocks")
+
+    def _stream_signature(self, call_sid: str, parameters: Mapping[str, str], expires: int) -> str:
+        signed = json.dumps(["pipeflow stream 1", call_sid, expires, sorted(parameters.items())])
+        return f"{expires}.{hmac.digest(self._token.encode(), signed.encode(), 'sha256').hex()}"
+
+    async def create_call(self, **fields: str | list[str]) -> tuple[str, float]:
+        """Its SID, and the seconds that Twilio expects it to wait in the account's queue."""
         created = await self._request("POST", "Calls", fields, may_repeat=False)
+        milliseconds = re.fullmatch("[0-9]{1,12}", str(created.get("queue_time")))
         try:
-            return checked_sid(created.get("sid"), "CA")
+            sid = checked_sid(created.get("sid"), "CA")
+            return sid, int(milliseconds[0]) / 1000 if milliseconds else 0.0
         except ValueError:
             raise UnconfirmedError("Twilio's answer named no call") from None
 
@@ -85,11 +121,15 @@ class TwilioAccount:
     async def redirect_call(self, sid: str, twiml: str) -> None:
         await self._request("POST", f"Calls/{sid}", {"Twiml": twiml}, may_repeat=False)
 
+    async def cancel_call(self, sid: str) -> None:
+        """Twilio leaves it alone if it has been answered."""
+        await self._request("POST", f"Calls/{sid}", {"Status": "canceled"})
+
     async def end_call(self, sid: str) -> None:
         await self._request("POST", f"Calls/{sid}", {"Status": "completed"})
 
     async def _request(
-        self, method: str, path: str, fields: Mapping[str, str], *, may_repeat: bool = True
+        self, method: str, path: str, fields: Fields, *, may_repeat: bool = True
     ) -> dict[str, Any]:
         backoff = Backoff(RETRIES)
         while True:
@@ -101,10 +141,10 @@ class TwilioAccount:
             await trio.sleep(delay)
 
     async def _attempt(
-        self, method: str, path: str, fields: Mapping[str, str], may_repeat: bool
+        self, method: str, path: str, fields: Fields, may_repeat: bool
     ) -> dict[str, Any]:
         endpoint, pool = self._endpoint, shared_pool()
-        query, form = (fields, None) if method == "GET" else (None, fields)
+        query, form = (_texts(dict(fields)), None) if method == "GET" else (None, fields)
         url = endpoint.url(f"/2010-04-01/Accounts/{self.sid}/{path}.json", query)
         try:  # only once, even if the connection breaks
             async with pool.client_for(url) as client:
@@ -125,6 +165,8 @@ class TwilioAccount:
             problem = "rejected the login (401): check TWILIO_ACCOUNT_SID and TWILIO_AUTH_TOKEN"
             return self._endpoint.error(problem, fatal=True)
         reason = f"{body.get('message', '')} (error {body['code']})" if "code" in body else ""
+        if body.get("code") in _TRIAL_ERRORS:
+            reason += ". A trial account can't place this call: upgrade it"
         reason = reason.replace(self._token, "[hidden]")
         return self._endpoint.refusal(response.status_code, reason, response.headers)
 

@@ -15,7 +15,8 @@ from pipeflow.services.requests import ServiceError
 from pipeflow.transports.transfer import checked_number
 from pipeflow.transports.twilio import twiml
 from pipeflow.transports.twilio.account import TwilioAccount, UnconfirmedError, checked_sid
-from pipeflow.transports.twilio.switchboard import progress_of, ring_timeout
+from pipeflow.transports.twilio.callbacks import progress_of
+from pipeflow.transports.twilio.switchboard import ring_timeout
 
 Outcome = Literal[
     "person", "machine", "fax", "answered", "busy", "no_answer", "failed", "unconfirmed"
@@ -94,7 +95,7 @@ def _webhook(url: str, data: Mapping[str, Any] | None) -> str:
 async def _place(account: TwilioAccount, fields: dict[str, str]) -> str | None:
     began = datetime.now(UTC)
     try:
-        return await account.create_call(**fields)
+        return (await account.create_call(**fields))[0]
     except UnconfirmedError as error:
         logger.warning("A call may have been placed, so it is not dialled again: %s", error)
     for _ in range(LOOK_UPS):
@@ -133,7 +134,7 @@ async def _follow(account: TwilioAccount, sid: str, *, awaits_verdict: bool) -> 
                 return "answered"
             if (progress := progress_of(status)) == "answered":
                 outcome = "answered"
-            elif progress != "ringing":
+            elif progress != "queued" and progress != "ringing":
                 return progress
             await trio.sleep(POLL_EVERY)
     return outcome

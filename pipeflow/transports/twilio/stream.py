@@ -3,22 +3,25 @@
 import json
 from collections.abc import Mapping
 from typing import Any
-from xml.etree.ElementTree import Element
 
 from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
+from pipeflow.runtime.errors import logger
 from pipeflow.transports.base import CallInfo
 from pipeflow.transports.line import Line, Message
 from pipeflow.transports.phone import SAMPLE_RATE, PhoneTransport
-from pipeflow.transports.twilio.account import TwilioAccount, checked_sid
-from pipeflow.transports.twilio.switchboard import TwilioSwitchboard
-from pipeflow.transports.twilio.twiml import Details
+from pipeflow.transports.twilio.account import SIGNATURE, TwilioAccount, checked_sid
+from pipeflow.transports.twilio.switchboard import Expect, TwilioSwitchboard
+from pipeflow.transports.twilio.twiml import Details, Rescue
 
 _FORMAT = {"encoding": "audio/x-mulaw", "sampleRate": SAMPLE_RATE, "channels": 1}
 
 
 class TwilioTransport(PhoneTransport):
-    """Without an `account` that has a token, it can't transfer. `rescue` is from `twiml`."""
+    """Without an `account` that has a token, it can't transfer.
+
+    With `needs_signature`, a stream starts only with parameters that `account` signed for it.
+    """
 
     switchboard: TwilioSwitchboard | None = None
 
@@ -28,14 +31,19 @@ class TwilioTransport(PhoneTransport):
         call: CallInfo,
         vad: VAD | None,
         account: TwilioAccount | None = None,
-        rescue: Element | None = None,
+        rescue: Rescue | None = None,
         *,
+        needs_signature: bool = False,
+        expect: Expect | None = None,
         filters: Filters = (),
     ) -> None:
         super().__init__(line, call, vad, filters=filters)
-        self._account, self._rescue = account, rescue
+        self._account, self._rescue, self._expect = account, rescue or Rescue(), expect
+        self._signer = (account or TwilioAccount()) if needs_signature else None
         self._stream = '""'
-        self._came_by_webhook = False
+        self._came_by_webhook = self._doubts_hang_up = False
+        # Why the stream stopped, while it is unknown whether the caller left or was moved.
+        self._held_reason: str | None = None
 
     def read(self, message: Message) -> None:
         data = json.loads(message)
@@ -58,9 +66,16 @@ class TwilioTransport(PhoneTransport):
             raise ValueError("the audio is not mono 8 kHz mu-law")
         if not isinstance(start.get("callSid"), str | None):
             raise ValueError("a call's SID is text")
+        parameters = dict(start.get("customParameters") or {})
+        signature = parameters.pop(SIGNATURE, "")
+        try:
+            if self._signer:
+                self._signer.check_stream(start["callSid"], parameters, signature)
+        except PermissionError as error:
+            logger.warning("Refused a phone call's stream, since %s", error)
+            return self.line.close("bad_message")
         self._stream = json.dumps(start["streamSid"])
-        self.call.carrier_id = start.get("callSid")
-        self.call.parameters = dict(start.get("customParameters") or {})
+        self.call.carrier_id, self.call.parameters = start.get("callSid"), parameters
         if details := Details.of_stream(self.call.parameters):
             details.fill_in(self.call)
         self._came_by_webhook = details is not None
@@ -71,24 +86,39 @@ class TwilioTransport(PhoneTransport):
                 checked_sid(start["callSid"], "CA"),
                 details.own_number if details else None,
                 self._rescue,
+                self._expect,
             )
         self.ready.set()
 
-    def note_end(self, reason: str) -> None:
-        # Twilio stops the stream of a call that it redirects, and may do so before it answers us.
-        is_moved = self.switchboard is not None and self.switchboard.is_joining
-        super().note_end("transferred" if is_moved else reason)
+    def doubt_hang_up(self) -> None:
+        """A stream also stops when its caller is put through, perhaps by another server."""
+        self._doubts_hang_up = True
 
-    def correct_end_to_hang_up(self) -> None:
-        """The redirection failed, so what stopped the stream was the caller."""
-        self._end_reason = "hang_up"
+    @property
+    def has_stopped(self) -> bool:
+        """Whether Twilio stopped the stream while that was in doubt."""
+        return self._held_reason is not None
+
+    def believe_hang_up(self) -> None:
+        reason, self._held_reason, self._doubts_hang_up = self._held_reason, None, False
+        if reason:
+            self._closed(reason)
+
+    def _closed(self, reason: str) -> None:
+        if self._doubts_hang_up and reason in ("hang_up", "lost"):
+            self._held_reason = reason
+        else:
+            super()._closed(reason)
 
     async def finish(self, reason: str) -> None:
         """Closing the socket runs the next verb, which is the rescue. Hanging up first skips it."""
         board = self.switchboard
         if board and board.has_caller and self._came_by_webhook and reason != "error":
             await board.hang_up()
+        was_taken = board is not None and not board.has_caller
         await super().finish(reason)
+        if board and was_taken:
+            await board.see_off()
 
     def send_payload(self, payload: str) -> None:
         self._send("media", f',"media":{{"payload":"{payload}"}}')

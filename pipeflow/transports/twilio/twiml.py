@@ -1,6 +1,7 @@
 """Instructions for Twilio, and how a call's details cross from its webhook to its stream.
 
-The two may land on different servers, so the details travel through Twilio as stream parameters.
+The two may land on different servers, so the details travel through Twilio as stream parameters,
+which `TwilioAccount.sign_stream` signs.
 """
 
 import base64
@@ -104,19 +105,33 @@ def document(*verbs: Element) -> str:
     return tostring(_tag("Response", *verbs), encoding="unicode")
 
 
-def stream(url: str, details: Details) -> Element:
-    parts = details.as_parameters().items()
-    parameters = (_tag("Parameter", name=name, value=value) for name, value in parts)
-    return _tag("Connect", _tag("Stream", *parameters, url=url))
+def stream(url: str, parameters: Mapping[str, str]) -> Element:
+    tags = (_tag("Parameter", name=name, value=value) for name, value in parameters.items())
+    return _tag("Connect", _tag("Stream", *tags, url=url))
 
 
-def rescue(apology: str, fallback_number: str | None) -> Element:
-    """For a caller whose agent has gone."""
-    if not fallback_number:
-        return _tag("Say", apology) if apology else _tag("Hangup")
-    if fallback_number.startswith("client:"):
-        return _tag("Dial", _tag("Client", fallback_number.removeprefix("client:")))
-    return _tag("Dial", _tag("Number" if fallback_number[0] == "+" else "Sip", fallback_number))
+@frozen
+class Rescue:
+    """For a caller whose agent has gone. It asks nothing of a server, since none may be left."""
+
+    apology: str = ""
+    fallback_number: str | None = None
+
+    def verbs(self, own_number: str | None) -> list[Element]:
+        ending = _tag("Say", self.apology) if self.apology else _tag("Hangup")
+        if not (number := self.fallback_number):
+            return [ending]
+        if number.startswith("client:"):
+            target = _tag("Client", number.removeprefix("client:"))
+        else:
+            target = _tag("Number" if number[0] == "+" else "Sip", number)
+        # Otherwise Twilio passes on the caller's own, and one that is no number may be refused.
+        shown = {"callerId": own_number} if own_number and own_number[0] == "+" else {}
+        return [_tag("Dial", target, **shown), ending]
+
+
+def pause(seconds: int) -> Element:
+    return _tag("Pause", length=str(seconds))
 
 
 def meeting(name: str) -> Element:
