@@ -5,6 +5,7 @@ outlives the wait.
 """
 
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -18,7 +19,8 @@ from pipeflow.bridge.jobs import TrioJob, soon
 if TYPE_CHECKING:
     import asyncio
 
-MOST_THREADS = 200
+# For blocking functions that have no limiter of their own, or of their call's.
+MOST_THREADS = 2000
 
 
 class CallerGoneError(RuntimeError):
@@ -82,6 +84,8 @@ class RunState:
     loop: "asyncio.AbstractEventLoop | None" = None
     # Not trio's default limiter, or slow tools would hold up name lookups and models.
     threads: trio.CapacityLimiter = field(factory=lambda: trio.CapacityLimiter(MOST_THREADS))
+    # The outcomes of blocking functions that were abandoned, and have yet to return.
+    stuck: set[Future[Any]] = field(factory=set)
     _at_work: set[Caller] = field(factory=set)
 
     def note(self, caller: Caller, is_at_work: bool) -> None:

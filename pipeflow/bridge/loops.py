@@ -87,8 +87,19 @@ def _shared_loop() -> "asyncio.AbstractEventLoop":
     import asyncio
 
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="pipeflow-asyncio", daemon=True).start()
+    threading.Thread(
+        target=_keep_running, args=[loop], name="pipeflow-asyncio", daemon=True
+    ).start()
     return loop
+
+
+def _keep_running(loop: "asyncio.AbstractEventLoop") -> None:
+    """`SystemExit` in any task stops a loop, as does `loop.stop()`, but every call needs this."""
+    while not loop.is_closed():
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt) as error:
+            logger.error("An asyncio task raised %s", type(error).__name__, exc_info=error)
 
 
 async def _host(job: TrioJob[Any], loop: "asyncio.AbstractEventLoop") -> None:

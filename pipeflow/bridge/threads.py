@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,25 +14,35 @@ from pipeflow.bridge.jobs import TrioJob
 T = TypeVar("T")
 
 
+# A server gives each call its own, so that one call's threads never keep another's waiting.
+call_threads: ContextVar[trio.CapacityLimiter | None] = ContextVar("pipeflow_threads", default=None)
+
+
 async def run_blocking(function: Callable[[], T], threads: trio.CapacityLimiter | None = None) -> T:
     """Call `function` in a thread, which a cancellation abandons. It may use `call_trio`."""
     outcome: Future[T] = Future()
+    run = this_run()
 
     def call() -> None:
+        if not outcome.set_running_or_notify_cancel():
+            return
         try:
             outcome.set_result(function())
-        except Exception as error:
-            outcome.set_exception(error)
         except BaseException as error:
             import asyncio
 
-            if not isinstance(error, asyncio.CancelledError):
-                raise
-            outcome.set_exception(CancelledError())  # of the function's own loop, not of the call
+            # Such a cancellation is of the function's own loop, not of the call.
+            is_cancelled = isinstance(error, asyncio.CancelledError)
+            outcome.set_exception(CancelledError() if is_cancelled else error)
 
-    async with waiting_outside():
-        limiter = threads or this_run().threads
-        await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+    try:
+        async with waiting_outside():
+            limiter = threads or call_threads.get() or run.threads
+            await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+    finally:
+        if not (outcome.done() or outcome.cancel()):
+            run.stuck.add(outcome)
+            outcome.add_done_callback(run.stuck.discard)
     return outcome.result()
 
 

@@ -16,6 +16,7 @@ from functools import partial
 import trio
 from attrs import asdict, frozen
 
+from pipeflow.runtime.errors import logger
 from pipeflow.server import CallApp, Server, serve
 
 # Makes `pipeflow serve` a worker. It holds that socket's descriptor, and the supervisor's port.
@@ -79,6 +80,9 @@ async def work(
             listeners.append(lambda _: tell.send_nowait(None))
         with suppress(trio.BrokenResourceError):
             while True:
+                if calls.needs_restart and not calls.is_draining:
+                    logger.error("This worker is full of stuck threads, so it gives way to another")
+                    server.stop()
                 room = 0 if calls.unavailable else app.limits.calls - len(calls.active)
                 latest = Report(len(calls.active), room, handovers.settled, greeting)
                 await stream.send_all(json.dumps(asdict(latest)).encode() + b"\n")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from pipeflow.frames import ErrorFrame
-from pipeflow.runtime.errors import logger
+from pipeflow.runtime.errors import as_ordinary, logger
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _Added = tuple[Callable[..., Any], bool]  # a handler, and whether it takes the emitter
@@ -47,8 +47,10 @@ class EventEmitter:
         for handler, takes_emitter in self._event_handlers.get(event, ()):
             try:
                 await call_sync_or_async(handler, *((self, *args) if takes_emitter else args))
-            except Exception as error:
-                await self._handler_failed(event, error)
+            except BaseException as error:
+                if (ordinary := as_ordinary(error)) is None:
+                    raise
+                await self._handler_failed(event, ordinary)
 
     async def _handler_failed(self, event: str, error: Exception) -> None:
         logger.error("A handler of %s raised", event, exc_info=error)

@@ -10,7 +10,7 @@ from attrs import define
 
 from pipeflow.frames import ErrorFrame, Frame, FrameDirection
 from pipeflow.runtime.courier import Courier
-from pipeflow.runtime.errors import not_a
+from pipeflow.runtime.errors import as_ordinary, not_a, unless_cancelled
 
 if TYPE_CHECKING:
     from pipeflow.runtime.pipeline import Pipeline
@@ -79,7 +79,7 @@ class Observers:
                 continue
             try:
                 observer.on_push_frame(pushed)
-            except Exception as error:
+            except BaseException as error:  # this task may be one that serves every call
                 self._report(observer, frame, error)
 
     def close(self) -> None:
@@ -88,10 +88,12 @@ class Observers:
     async def _show(self, observer: BaseObserver, pushed: FramePushed) -> None:
         try:
             await observer.on_push_frame(pushed)  # type: ignore[misc]
-        except Exception as error:
-            self._report(observer, pushed.frame, error)
+        except BaseException as error:
+            self._report(observer, pushed.frame, unless_cancelled(error))
 
-    def _report(self, observer: BaseObserver, frame: Frame, error: Exception) -> None:
+    def _report(self, observer: BaseObserver, frame: Frame, raised: BaseException) -> None:
+        if (error := as_ordinary(raised)) is None:
+            return self._run.fail(raised)
         # Once for each kind of trouble, or a broken observer would report every frame.
         if (kind := (id(observer), type(error))) not in self._reported:
             self._reported.add(kind)

@@ -10,7 +10,7 @@ import trio
 from trio.lowlevel import Abort, Task, checkpoint, reschedule, wait_task_rescheduled
 
 from pipeflow.frames import Delivery, Frame, FrameDirection, InterruptionFrame
-from pipeflow.runtime.errors import PipelineError, unless_cancelled
+from pipeflow.runtime.errors import PipelineError, as_ordinary, unless_cancelled
 from pipeflow.runtime.inbox import CAPACITY, LIMIT, Inbox
 from pipeflow.runtime.link import DOWNSTREAM, FRAMES_PER_TURN, Link
 from pipeflow.runtime.parking import WOKEN, park, parking_request
@@ -199,7 +199,7 @@ class Stage(Link):
 
     def _crashed(self, where: str, error: BaseException) -> None:
         error = unless_cancelled(error)
-        if isinstance(error, Exception):
+        if as_ordinary(error) is not None:
             self.fail(f"raised {type(error).__name__} {where}", error)
         else:  # such as KeyboardInterrupt, which lands in whichever task is running
             self.run.fail(error)

@@ -1,18 +1,22 @@
 """An agent's routes and the checks in front of them, apart from any listener."""
 
+import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any
 
 import trio
 
 from pipeflow.audio.filters import Filters, filters_for_one_call
 from pipeflow.audio.vad import VAD
+from pipeflow.bridge.jobs import soon
 from pipeflow.runtime.errors import logger, not_a
 from pipeflow.server.access import Access
 from pipeflow.server.calls import Agent, Answer, Calls
 from pipeflow.server.http import RefusalError, Request, Response
 from pipeflow.server.limits import Limits
+from pipeflow.server.load import share_more_threads
 from pipeflow.server.routes import browser, operations, phone, webrtc
 from pipeflow.transports.base import Transport
 from pipeflow.transports.input import default_vad
@@ -78,9 +82,11 @@ class CallApp:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Must be running while the app takes calls. A listener sees to that."""
+        share_more_threads()
         if vad := self.vad():
             await trio.to_thread.run_sync(vad.load)
         async with trio.open_nursery() as nursery:
+            await nursery.start(_stop_on_ctrl_c)
             for job in self.background:
                 nursery.start_soon(job)
             task_status.started()
@@ -125,6 +131,30 @@ def as_app(agent: Agent | CallApp, options: Mapping[str, Any], taken_by: str) ->
     if options:
         raise TypeError(f"give {next(iter(options))} to CallApp, not to {taken_by}")
     return agent
+
+
+async def _stop_on_ctrl_c(task_status: trio.TaskStatus[None]) -> None:
+    """Its `KeyboardInterrupt` lands in any task, and in a call's it would end only that call."""
+    previous, pressed = signal.getsignal(signal.SIGINT), trio.Event()
+    token = trio.lowlevel.current_trio_token()
+    if not (gets_signals() and callable(previous)):
+        return task_status.started()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            previous(number, frame)
+        except KeyboardInterrupt:
+            soon(token, pressed.set)
+            raise
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        task_status.started()
+        await pressed.wait()
+    finally:
+        if signal.getsignal(signal.SIGINT) is handle:
+            signal.signal(signal.SIGINT, previous)
+    raise KeyboardInterrupt
 
 
 def gets_signals() -> bool:

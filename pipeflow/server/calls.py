@@ -7,10 +7,11 @@ from contextvars import ContextVar
 
 import trio
 
-from pipeflow.runtime.errors import logger, unless_cancelled
+from pipeflow.bridge.threads import call_threads
+from pipeflow.runtime.errors import contained, logger
 from pipeflow.server.http import RefusalError
 from pipeflow.server.limits import Limits
-from pipeflow.server.load import Load
+from pipeflow.server.load import CALL_THREADS, Load, is_clogged, lacks_threads
 from pipeflow.transports.base import Transport
 from pipeflow.transports.line import Line
 from pipeflow.transports.remote import RemoteTransport
@@ -57,7 +58,14 @@ class Calls:
             return f"this server has its limit of {self._limits.calls} calls"
         if self.active and self.load.is_above(self._limits.load):
             return "this server is too busy for another call"
+        if lacks_threads():
+            return "this server has too many threads that are busy or stuck"
         return None
+
+    @property
+    def needs_restart(self) -> bool:
+        """Stuck threads keep new calls out, and the last call has ended."""
+        return not self.active and is_clogged()
 
     def check_room(self) -> None:
         if reason := self.unavailable:
@@ -66,19 +74,21 @@ class Calls:
     async def host(self, line: Line, answer: Answer) -> None:
         """The call counts from here, so don't wait between `check_room` and this."""
         previous, transport = call_id.set(id := secrets.token_hex(6)), None
+        threads = call_threads.set(trio.CapacityLimiter(CALL_THREADS))
         try:
-            self.active.add(transport := answer(line, id))
-            await self._converse(transport)
-        except Exception:
-            logger.exception("The transport failed")
-            line.close("error")
+            with contained("The transport failed"):
+                self.active.add(transport := answer(line, id))
+                await self._converse(transport)
+            line.close("error")  # it is open only after a failure
         finally:
             line.close("shutdown")
             if transport:
                 self.active.remove(transport)
                 logger.info("Ended: %s", transport.end_reason)
                 for listener in self.on_end:
-                    listener(transport)
+                    with contained("A listener to the call's end failed"):
+                        listener(transport)
+            call_threads.reset(threads)
             self._one_ended.set()
             call_id.reset(previous)
 
@@ -98,15 +108,10 @@ class Calls:
             nursery.cancel_scope.cancel()
 
     async def _run_agent(self, transport: RemoteTransport) -> str:
-        try:
+        with contained("The agent crashed"):
             await self._agent(transport)
-        except (Exception, BaseExceptionGroup, SystemExit) as group:
-            error = unless_cancelled(group)
-            if isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt):
-                raise
-            logger.error("The agent crashed: %s", error, exc_info=error)
-            return "error"
-        return transport.end_reason or "ended"
+            return transport.end_reason or "ended"
+        return "error"
 
     async def _keep_time(self, transport: RemoteTransport, call: trio.CancelScope) -> None:
         limits, line = self._limits, transport.line

@@ -10,7 +10,7 @@ import trio
 from websockets.http11 import Request as Handshake
 from websockets.server import ServerProtocol
 
-from pipeflow.runtime.errors import logger
+from pipeflow.runtime.errors import contained
 from pipeflow.server.app import CallApp
 from pipeflow.server.http import RefusalError, Request, Response, check_size, too_slow
 from pipeflow.server.sockets import Poller, SocketLine
@@ -28,10 +28,8 @@ class Connections:
         self._pending: dict[trio.CancelScope, None] = {}
 
     async def handle(self, stream: trio.SocketStream) -> None:
-        try:
+        with contained("A request could not be answered"):  # or it would stop every call
             await self._answer(stream)
-        except Exception:  # it would otherwise stop the listener, and every call
-            logger.exception("A request could not be answered")
 
     async def _answer(self, stream: trio.SocketStream) -> None:
         http = h11.Connection(h11.SERVER)

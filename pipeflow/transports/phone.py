@@ -7,10 +7,12 @@ from pipeflow.audio import mulaw
 from pipeflow.audio.filters import Filters
 from pipeflow.audio.vad import VAD
 from pipeflow.transports.base import CallInfo
-from pipeflow.transports.line import Line
+from pipeflow.transports.line import Line, Message
 from pipeflow.transports.remote import RemoteTransport
 
 SAMPLE_RATE = 8000
+# A carrier's message is about 400 bytes, and has a dozen JSON values.
+LONGEST_MESSAGE, MOST_VALUES = 1 << 20, 2000
 
 _OWN_MARK = re.compile(r"pipeflow-([0-9]{1,12})")
 
@@ -36,6 +38,12 @@ class PhoneTransport(RemoteTransport):
     def send_named_mark(self, name: str) -> None:
         """Ask for `name` back once the audio so far has played. Pass the echo to `hear_mark`."""
         raise NotImplementedError
+
+    def is_too_big(self, message: Message) -> bool:
+        if len(message) > LONGEST_MESSAGE:
+            return True
+        text = message if isinstance(message, str) else message.decode("latin-1")
+        return sum(map(text.count, ",[{")) > MOST_VALUES
 
     def hear_payload(self, payload: str) -> None:
         self.hear(mulaw.decode(a2b_base64(payload)), SAMPLE_RATE)

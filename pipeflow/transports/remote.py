@@ -20,7 +20,7 @@ from pipeflow.frames import (
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
 )
-from pipeflow.runtime.errors import logger
+from pipeflow.runtime.errors import contained, logger
 from pipeflow.transports.base import BaseInputTransport, BaseOutputTransport, CallInfo, Transport
 from pipeflow.transports.line import Allowance, Line, Message
 
@@ -29,6 +29,8 @@ MESSAGES, BYTES, AUDIO_SECONDS = (300, 3000), (1 << 20, 32 << 20), (2, 30)
 # Above any keypad. Each key may be a turn, and one message may hold many.
 KEYS = (20, 200)
 MOST_EARLY_FRAMES = 100
+# A message of up to this length is too short to be worth checking.
+ALWAYS_READ = 2000
 
 
 class RemoteTransport(Transport):
@@ -86,6 +88,10 @@ class RemoteTransport(Transport):
         """The agent has returned or, if `reason` is "error", crashed. Let the caller go."""
         self.line.close(reason)
 
+    def is_too_big(self, message: Message) -> bool:
+        """Whether reading it would hold up other calls. If so, this call ends instead."""
+        return False
+
     def hear(self, pcm: bytes, sample_rate: int) -> None:
         """Take 16-bit mono audio from the caller."""
         input = self._remote_input
@@ -111,15 +117,18 @@ class RemoteTransport(Transport):
     def _receive(self, message: Message) -> None:
         if not (self._messages.spend(1) and self._bytes.spend(len(message))):
             return self.line.close("too_fast")
+        if len(message) > ALWAYS_READ and self.is_too_big(message):
+            return self.line.close("message_too_big")
         try:
             self.read(message)
-        except Exception as error:  # only its type, since its text may quote the caller
+        except BaseException as error:  # only its type, since its text may quote the caller
             logger.warning("The caller sent a malformed message (%s)", type(error).__name__)
             self.line.close("bad_message")
 
     def _closed(self, reason: str) -> None:
-        self.note_end(self.end_reason or reason)
-        self.deliver(HangUpFrame())
+        with contained("The hang-up failed"):  # this task may be one that serves every call
+            self.note_end(self.end_reason or reason)
+            self.deliver(HangUpFrame())
 
 
 class _Input(BaseInputTransport):

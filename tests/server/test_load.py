@@ -32,6 +32,20 @@ async def test_calls_stop_being_taken_at_the_limit_though_the_average_lags(
     assert 83 <= len(calls) <= 90
 
 
+@pytest.mark.parametrize(("under_way", "most"), [(0, 110), (20, 105), (70, 90)])
+async def test_a_flood_is_turned_away_before_any_sample_has_felt_it(
+    machine, under_way, most, autojump_clock
+):
+    load, calls = machine
+    calls += ["call"] * under_way
+    await trio.sleep(20)
+    while not load.is_above(0.85) and len(calls) < 500:
+        calls.append("call")
+    assert 80 <= len(calls) <= most
+    calls += ["call"] * 2000
+    assert not load.is_above(100)
+
+
 async def test_one_long_stall_is_no_overload_but_steady_lag_is(machine, autojump_clock):
     load, _ = machine
     await trio.sleep(1)

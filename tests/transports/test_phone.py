@@ -170,6 +170,16 @@ async def test_a_malformed_stream_is_closed(autojump_clock, messages):
     assert line.reason == "bad_message"
 
 
+@pytest.mark.parametrize("padding", [[[]] * 50_000, "x" * 2_000_000], ids=["values", "length"])
+@pytest.mark.parametrize("kind", [str, str.encode])
+async def test_a_huge_message_ends_its_call_without_being_parsed(padding, kind):
+    TwilioTransport(line := FakeLine(), CallInfo(), None)
+    line.on_message(kind(json.dumps({"event": "media", "media": {"payload": "A" * 200_000}})))
+    assert line.reason is None
+    line.on_message(kind(json.dumps({"event": "connected", "padding": padding})))
+    assert line.reason == "message_too_big"
+
+
 async def test_an_applications_own_twiml_gives_its_parameters(autojump_clock):
     transport = TwilioTransport(FakeLine(), CallInfo(), None)
     transport.line.on_message(json.dumps(start({"team": "sales"})))

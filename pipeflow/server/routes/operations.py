@@ -15,6 +15,8 @@ def add_routes(app: "CallApp") -> None:
     app.background.append(Watchdog(app.calls.load, metrics.errors.labels("blocked_loop").inc).run)
 
     async def health(request: Request) -> Response:
+        if app.calls.needs_restart:
+            return Response("this server is full of stuck threads: restart it\n", 503)
         return Response("ok\n")
 
     async def ready(request: Request) -> Response:
