@@ -322,6 +322,18 @@ async def test_a_refused_socket_is_told_the_status_and_the_reason(server):
     assert refusal == (503, "this server has its limit of 1 calls\n")
 
 
+async def test_uvicorns_log_shows_no_token(caplog):
+    caplog.set_level("INFO", "uvicorn")
+    site = Site()
+    token = site.app.token("ada")
+    async with running("uvicorn", site.site) as address, httpx.AsyncClient() as http:
+        await http.post(f"http://{address}/voice/start?token={token}")
+        async with connect(f"ws://{address}/voice/echo?a=1&token={token}"):
+            pass
+    logged = " ".join(each.getMessage() for each in caplog.records if "uvicorn" in each.name)
+    assert (logged.count("token=[hidden]"), token in logged) == (2, False)
+
+
 async def test_a_server_that_cannot_send_a_status_still_refuses():
     async def without_extensions(scope, receive, send):
         await site(scope | {"extensions": None}, receive, send)

@@ -1,5 +1,7 @@
 """What an ASGI server and a site call. It runs on the server's event loop."""
 
+import logging
+import re
 import signal
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -11,6 +13,10 @@ from pipeflow.server.app import CallApp, as_app, gets_signals
 from pipeflow.server.asgi.client import Client, Event, Receive, Send
 from pipeflow.server.asgi.service import Service
 from pipeflow.server.calls import Agent
+
+# uvicorn logs requests by the first and sockets by the second, each with its query.
+ACCESS_LOGS = "uvicorn.access", "uvicorn.error"
+_SECRETS = re.compile(r"([?&](?:token|pipeflow_data)=)[^&\s]+")
 
 
 class ASGIApp:
@@ -28,6 +34,8 @@ class ASGIApp:
         """Pass this as the site's `lifespan`, or enter it in your own. Leaving it drains."""
         if self._running:
             raise RuntimeError("this ASGIApp's lifespan is already open")
+        for name in ACCESS_LOGS:
+            logging.getLogger(name).addFilter(_hide_secrets)
         service = Service(self.app)
         sigterm = _deferring_sigterm(service.drain_and_terminate)
         async with open_portal(service.run) as portal:
@@ -76,6 +84,15 @@ class ASGIApp:
             await send({"type": f"lifespan.{phase}.failed", "message": traceback.format_exc()})
         else:
             await send({"type": "lifespan.shutdown.complete"})
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            _SECRETS.sub(r"\1[hidden]", each) if isinstance(each, str) else each
+            for each in record.args
+        )
+    return True
 
 
 @contextmanager
