@@ -8,7 +8,17 @@ from pathlib import Path
 
 import pytest
 import trio
-from commands import AGENTS, calling, get, is_running, metrics, running, started, until_metric
+from commands import (
+    AGENTS,
+    calling,
+    get,
+    is_running,
+    metrics,
+    phoning,
+    running,
+    started,
+    until_metric,
+)
 from lines import until
 from websockets.exceptions import InvalidStatus
 
@@ -52,6 +62,26 @@ async def test_a_burst_of_calls_fills_every_worker_before_one_is_refused():
             async with calling(server.url) as phone:
                 assert phone.pid == phones[0].pid
             done.set()
+
+
+CLOGGING = """
+import threading, trio
+from pipeflow.bridge import run_blocking
+from pipeflow.server import load
+
+load.MOST_STUCK = 1
+
+async def agent(transport):
+    with trio.move_on_after(0.5):
+        await run_blocking(threading.Event().wait)
+"""
+
+
+async def test_a_worker_full_of_stuck_threads_is_replaced(tmp_path):
+    (tmp_path / "clogging.py").write_text(CLOGGING)
+    async with running("clogging", *OPEN[1:], cwd=tmp_path) as server, phoning(server.url):
+        await until(lambda: "starting another" in server.log)
+        assert "full of stuck threads" in server.log
 
 
 async def test_a_dead_worker_is_replaced_and_sigterm_drains_them_all():

@@ -233,6 +233,17 @@ async def test_offers_that_never_connect_count_towards_the_limit_until_the_hands
     assert (sorted(statuses), server.ended) == ([200, 503, 503, 503], ["no_handshake"])
 
 
+async def test_a_burst_of_offers_is_turned_away_before_any_audio_is_late(monkeypatch):
+    monkeypatch.setattr("pipeflow.server.routes.webrtc.MOST_NEW", 2)
+    monkeypatch.setattr("pipeflow.server.routes.webrtc.NEW_FOR", 60)
+    async with served() as server, open_peer() as peer:
+        statuses = [(await post(server, "offer", peer.offer)).status_code for _ in range(3)]
+        for transport in list(server.app.calls.active):
+            transport.line.close("hang_up")
+        await until(lambda: len(server.ended) == 2)
+    assert statuses == [200, 200, 503]
+
+
 async def test_new_calls_are_turned_away_while_audio_is_being_sent_late():
     release = threading.Event()
 

@@ -19,6 +19,8 @@ IceServers = Iterable[str | Mapping[str, Any]]
 
 # Seconds. With every call's audio this late, aiortc has more than it can do.
 MOST_LATENESS = 0.25
+# A call takes some seconds to show in that lateness, so only this many may be younger.
+MOST_NEW, NEW_FOR = 20, 3.0
 
 
 def add_routes(app: "CallApp", ice_servers: IceServers) -> None:
@@ -31,7 +33,7 @@ def add_routes(app: "CallApp", ice_servers: IceServers) -> None:
 class _Routes:
     def __init__(self, app: "CallApp", ice_servers: IceServers) -> None:
         self._app = app
-        self._lines: set[WebRTCLine] = set()
+        self._lines: dict[WebRTCLine, float] = {}  # with when each began
         self._ice_servers: list[dict[str, Any]] = []
         if ice_servers:
             from pipeflow.transports.webrtc import checked_ice_servers
@@ -72,7 +74,8 @@ class _Routes:
         """The app's measure of load covers trio's thread only."""
         self._app.calls.check_room()
         lateness = (line.voice.lateness for line in self._lines if not line.closed.is_set())
-        if min(filter(None, lateness), default=0) > MOST_LATENESS:
+        new = sum(began > trio.current_time() - NEW_FOR for began in self._lines.values())
+        if new >= MOST_NEW or min(filter(None, lateness), default=0) > MOST_LATENESS:
             raise RefusalError(503, "this server is too busy for another WebRTC call")
 
     async def _host(
@@ -89,11 +92,11 @@ class _Routes:
         line = WebRTCLine(self._ice_servers, app.limits.message_bytes)
         async with trio.open_nursery() as nursery:
             task_status.started(line)
-            self._lines.add(line)
+            self._lines[line] = trio.current_time()
             try:
                 await app.calls.host(line, answer)
             finally:
-                self._lines.remove(line)
+                del self._lines[line]
 
 
 def _sdp_of(request: Request) -> str:
