@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import soundfile
 import trio
 
 import pipeflow
@@ -22,7 +23,7 @@ def snippets(page):
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run(page, tmp_path, monkeypatch, jfk):
     monkeypatch.chdir(tmp_path)
-    Path("question.wav").write_bytes(jfk.read_bytes()[:80_000])
+    soundfile.write("question.wav", *soundfile.read(jfk, 40_000, dtype="int16"))
     names = {"__name__": "__main__"}
     for snippet in snippets(page):
         exec(compile(snippet, str(page), "exec"), names)

@@ -13,6 +13,9 @@ _UNKNOWN_LENGTH = 2**63 - 1  # libsndfile's SF_COUNT_MAX
 _LENGTH_TOLERANCE = 0.1  # Seconds: an MP3's stated length may be out by a frame.
 _MP3_BIT_RATE_SPREAD = 20  # The highest bit rate that a file can have, over the lowest.
 _ID3V1_SIZE = 128
+_LARGEST_OGG_PAGE = 27 + 255 + 255 * 255
+# A writer that can't go back to a WAV's header puts a length this close to 2 or 4 GiB in it.
+_PLACEHOLDER_SPREAD = 2**17
 
 
 def _is_mp3_without_length(file: io.BufferedReader) -> bool:
@@ -27,6 +30,47 @@ def _is_mp3_without_length(file: io.BufferedReader) -> bool:
     return frame.startswith(b"\xff") and b"Xing" not in frame and b"Info" not in frame
 
 
+def _check_wav_is_whole(file: io.BufferedReader, size: int) -> None:
+    """libsndfile shortens the stated length to fit the file, and says nothing."""
+    file.seek(0)
+    head = file.read(36)
+    if head[:4] not in (b"RIFF", b"RIFX", b"RF64") or head[8:12] != b"WAVE":
+        return
+    file.seek(12)
+    while len(chunk := file.read(8)) == 8:
+        stated = int.from_bytes(chunk[4:], "big" if head.startswith(b"RIFX") else "little")
+        if chunk.startswith(b"data"):
+            if head[12:16] == b"ds64":
+                stated = int.from_bytes(head[28:36], "little")
+            is_placeholder = any(
+                abs(stated - 2**n) <= _PLACEHOLDER_SPREAD for n in (31, 32, 63, 64)
+            )
+            there = size - file.tell()
+            # Some writers count the plain header too.
+            if stated - there > 44 and not is_placeholder:
+                raise ValueError(f"it is cut short: it has {there:,} of {stated:,} bytes of audio")
+            return
+        file.seek(stated + stated % 2, os.SEEK_CUR)
+
+
+def _check_ogg_is_whole(file: io.BufferedReader, size: int) -> None:
+    """An Ogg states no length, but its last page is marked as the last."""
+    file.seek(0)
+    if file.read(4) != b"OggS":
+        return
+    file.seek(max(0, size - 2 * _LARGEST_OGG_PAGE))
+    _, start, rest = file.read().rpartition(b"OggS\0")
+    page = start + rest
+    count = page[26] if len(page) > 26 else 0
+    if start and len(page) < 27 + count + sum(page[27 : 27 + count]):
+        raise ValueError("it is cut short: it stops inside a page of audio")
+    if start and not page[5] & 4:
+        raise ValueError(
+            "it is cut short: it has no last page. If it was saved from a live stream, "
+            "convert it to WAV"
+        )
+
+
 class _Source:
     """A file as libsndfile should see it. It has no name, so only content decides the format."""
 
@@ -37,6 +81,8 @@ class _Source:
         if not self._head:
             raise ValueError("the file is empty")
         self._size = file.seek(0, os.SEEK_END)
+        _check_wav_is_whole(file, self._size)
+        _check_ogg_is_whole(file, self._size)
         riff_size = int.from_bytes(self._head[4:8], "little")
         if self._head.startswith(b"RIFF") and riff_size != self._size - 8:
             # A streamed WAV gives its length as zero or as the maximum. Only the latter is read.

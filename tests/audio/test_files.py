@@ -106,7 +106,10 @@ def test_mp3_that_states_no_length_is_read_whole(encode, options, capfd):
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize(("riff_size", "data_size"), [(0, 0), (36, 0), (2**31 - 1, 2**31 - 1)])
+@pytest.mark.parametrize(
+    ("riff_size", "data_size"),
+    [(0, 0), (36, 0), *((n, n) for n in (0x7FFF0000, 0x7FFFF000, 2**31 - 1, 2**31, 2**32 - 1))],
+)
 def test_wav_with_placeholder_sizes_is_read_whole(jfk, tmp_path, riff_size, data_size):
     path = tmp_path / "streamed.wav"
     soundfile.write(path, read_all(jfk).astype("int16"), 16000)
@@ -171,6 +174,27 @@ def test_file_cut_short_of_its_stated_length_is_reported(encode, name):
     path = encode(name)
     path.write_bytes(path.read_bytes()[:20000])
     assert_refused(path, "the audio is damaged")
+
+
+@pytest.mark.parametrize("kept", [20_000, -100])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("x.wav", ""), ("x.wav", "-c:a pcm_mulaw -rf64 always"), ("x.ogg", ""), ("x.opus", "")],
+)
+def test_truncated_wav_or_ogg_is_refused(encode, jfk, name, options, kept):
+    path = encode(name, options)
+    assert len(read_all(path)) == pytest.approx(len(read_all(jfk)), abs=2)
+    path.write_bytes(path.read_bytes()[:kept])
+    assert_refused(path, "cut short")
+
+
+def test_ogg_needs_its_last_page_and_may_have_a_tag_after_it(encode, jfk):
+    whole = (path := encode("x.ogg", piped=True)).read_bytes()
+    path.write_bytes(whole + b"TAG" + bytes(125))
+    assert len(read_all(path)) == len(read_all(jfk))
+    for extra in 0, 3, 10:
+        path.write_bytes(whole[: whole.rindex(b"OggS") + extra])
+        assert_refused(path, "cut short")
 
 
 def test_wav_is_valid_after_every_write(tmp_path):
