@@ -66,6 +66,15 @@ def test_the_page_goes_beside_the_recording_and_is_as_private(path, capsys):
     assert path.read_bytes() == VERSION_1.read_bytes()
 
 
+@pytest.mark.parametrize("name", ["other.jsonl", "call.wav", "misnamed.html"])
+def test_only_a_page_is_ever_overwritten(tmp_path, name, capsys):
+    kept = b"RIFF and so on" if name.endswith("wav") else VERSION_1.read_bytes()
+    (other := tmp_path / name).write_bytes(kept)
+    assert (timeline(VERSION_1, "-o", other), other.read_bytes()) == (1, kept)
+    assert "is not a web page" in capsys.readouterr().err
+    assert [timeline(VERSION_1, "-o", tmp_path / "page") for _ in range(2)] == [0, 0]
+
+
 def test_a_held_reply_does_not_play_and_feedback_is_no_turn():
     chart = chart_of(read_recording(VERSION_1), "")
     bars = [bar for lane in chart.lanes for bar in lane.bars]

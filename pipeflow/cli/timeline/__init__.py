@@ -17,8 +17,8 @@ from pipeflow.observers.frames.reading import read_recording
 def write_timeline(recording: Path, page: Path | None) -> Path:
     page = page or recording.with_suffix(".html")
     chart = chart_of(read_recording(recording), recording.name)
-    if page.exists() and page.samefile(recording):
-        raise ValueError(f"the page would overwrite {recording}: name another file with -o")
+    if not _may_replace(page):
+        raise ValueError(f"{page} exists and is not a web page: name another file with -o")
     template, style, script = (
         (files(__name__) / name).read_text(encoding="utf-8")
         for name in ("page.html", "style.css", "draw.js")
@@ -33,3 +33,11 @@ def write_timeline(recording: Path, page: Path | None) -> Path:
     with open(page, "wb", opener=owner_only) as file:
         file.write(html.encode())
     return page
+
+
+def _may_replace(path: Path) -> bool:
+    """A page can be drawn again. Anything else may be the only record of a call."""
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        return file.read(15).lower() in (b"", b"<!doctype html>")
