@@ -16,8 +16,9 @@ from typing import Any, get_args
 from uuid import UUID
 
 from pipeflow.functions import schemas
+from pipeflow.functions.pydantic_types import Schema, is_pydantic
 from pipeflow.functions.schemas import Field, alternatives, bare, base_of, choices_of
-from pipeflow.functions.tools import ToolError
+from pipeflow.functions.tools import BAD_ARGUMENTS, ToolError
 
 # However much is wrong with a call, its error result stays short.
 MOST_PROBLEMS = 5
@@ -41,12 +42,18 @@ def arguments_check(fields: Collection[Field], others: Any, reserved: Collection
             return check(arguments)
         except _UnfitError as error:
             told = [f"{path[1:101]} {problem}" for path, problem in error.problems[:MOST_PROBLEMS]]
-            raise ToolError(f"Bad arguments, so it did not run: {'; '.join(told)}.") from None
+            raise ToolError(f"{BAD_ARGUMENTS}: {'; '.join(told)}.") from None
 
     return checked
 
 
 def _check_for(kind: Any) -> Check:
+    if is_pydantic(kind := schemas.annotated(kind)):
+        validator, inner = schemas.validator_for(kind)
+        if inner is None:
+            return partial(_validated, _shape_check(validator.schema), validator.from_json)
+        check = _check_for(inner)
+        return lambda value: _validated(_unchecked, validator.from_python, check(value))
     base, parts = base_of(kind := bare(kind)), get_args(kind)
     if base in _SCALARS:
         return _SCALARS[base]
@@ -64,7 +71,57 @@ def _check_for(kind: Any) -> Check:
         return partial(_mapping, *map(_check_for, parts or (str, Any)))
     if schemas.is_record(kind):
         return partial(_record, kind, _fields_check(schemas.fields_of(kind)))
-    return lambda value: value  # `Any` and `object`: no other type has a schema
+    return _unchecked  # `Any` and `object`: no other type has a schema
+
+
+def _unchecked(value: Any) -> Any:
+    return value
+
+
+def _shape_check(schema: Schema | bool) -> Check:
+    """Refuses what pydantic would coerce or drop: `true` for a number, or an unknown field."""
+    if not isinstance(schema, dict):
+        return _unchecked
+    if "anyOf" in schema:
+        return partial(_union, [_shape_check(each) for each in schema["anyOf"]])
+    if "prefixItems" in schema and schema.get("minItems") == len(schema["prefixItems"]):
+        return partial(_tuple, [_shape_check(each) for each in schema["prefixItems"]])
+    if schema.get("type") == "array":
+        return partial(_array, list, repeat(_shape_check(schema["items"])))
+    if schema.get("type") == "object":
+        checks = {key: _shape_check(each) for key, each in schema.get("properties", {}).items()}
+        others = schema.get("additionalProperties", "properties" not in schema)
+        return _object_check(
+            checks, schema.get("required", ()), _shape_check(others) if others else None
+        )
+    if schema.get("format") == "date-time":
+        return _SCALARS[datetime]
+    kinds = (kind for kind, plain in schemas.SCALARS.items() if plain["type"] == schema.get("type"))
+    return next(map(_SCALARS.get, kinds), None) or _unchecked
+
+
+def _validated(check_shape: Check, validate: Check, value: Any) -> Any:
+    check_shape(value)
+    try:
+        return validate(value)
+    except ToolError as error:
+        raise _UnfitError(f"was refused: {error}") from None
+    except ValueError as error:
+        found: Any = error  # pydantic's `ValidationError`
+        raise _UnfitError(inside=map(_problem_in, found.errors()[:MOST_PROBLEMS])) from None
+
+
+def _problem_in(error: dict[str, Any]) -> tuple[str, str]:
+    path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in error["loc"][1:])
+    if isinstance(cause := error.get("ctx", {}).get("error"), Exception):
+        return path, _not_allowed("A validator", cause)
+    return path, f"was refused: {error['msg'][:200]}"
+
+
+def _not_allowed(who: str, error: Exception) -> str:
+    """A validator's text was not meant for the model."""
+    logging.getLogger("pipeflow").warning("%s refused a value", who, exc_info=error)
+    return "has a value that is not allowed"
 
 
 def _each(path: str, parts: Iterable[tuple[Any, Any, Check]]) -> list[Any]:
@@ -83,9 +140,25 @@ def _each(path: str, parts: Iterable[tuple[Any, Any, Check]]) -> list[Any]:
 def _fields_check(
     fields: Collection[Field], others: Check | None = None, reserved: Collection[str] = ()
 ) -> Check:
-    checks = {each.name: _check_for(each.kind) for each in fields}
-    required = [each.name for each in fields if each.is_required]
+    checks = {each.key: _check_for(each.kind) for each in fields}
+    required = [each.key for each in fields if each.is_required]
+    names = {each.alias: each.name for each in fields if each.alias}
+    defaults = {each.name: each.make_default for each in fields if each.make_default}
+    check = _object_check(checks, required, others, {*reserved, *names.values()})
 
+    def checked(value: Any) -> dict[str, Any]:
+        given = {names.get(key, key): item for key, item in check(value).items()}
+        return given | {name: make() for name, make in defaults.items() if name not in given}
+
+    return checked if names or defaults else check
+
+
+def _object_check(
+    checks: dict[str, Check],
+    required: Collection[str],
+    others: Check | None,
+    reserved: Collection[str] = (),
+) -> Check:
     def checked(value: Any) -> dict[str, Any]:
         _exactly(value, dict, "an object")
         wrong = [(name, "is missing", _refuse) for name in required if name not in value]
@@ -110,9 +183,8 @@ def _record(kind: type, check: Check, value: Any) -> Any:
         return kind(**fields)
     except ToolError as error:
         raise _UnfitError(f"was refused: {error}") from None
-    except (TypeError, ValueError):  # from a validator, whose text was not meant for the model
-        logging.getLogger("pipeflow").warning("%s refused a value", kind.__name__, exc_info=True)
-        raise _UnfitError("has a value that is not allowed") from None
+    except (TypeError, ValueError) as error:
+        raise _UnfitError(_not_allowed(kind.__name__, error)) from None
 
 
 def _array(kind: type, checks: Iterable[Check], value: Any) -> Any:

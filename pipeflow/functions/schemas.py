@@ -5,7 +5,8 @@ import inspect
 import math
 import typing
 from collections import abc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -16,7 +17,7 @@ from uuid import UUID
 
 import attrs
 
-Schema = dict[str, Any]
+from pipeflow.functions.pydantic_types import Schema, Validator, is_field, is_pydantic
 
 SCALARS: dict[type, Schema] = {
     str: {"type": "string"},
@@ -48,15 +49,68 @@ class Field:
     is_required: bool
     default: Any = None
     description: str = ""
+    # From a pydantic `Field`: its name in JSON, and the default, which Python would not fill in.
+    alias: str | None = None
+    make_default: Callable[[], Any] | None = None
+
+    @property
+    def key(self) -> str:
+        return self.alias or self.name
+
+
+def field_of(name: str, kind: Any, default: Any, description: str = "") -> Field:
+    """`default` is `inspect.Parameter.empty` if there is none."""
+    if is_field(default):
+        kind, default = Annotated[kind, default], inspect.Parameter.empty
+    is_required = default is inspect.Parameter.empty
+    if not any(map(is_field, getattr(kind, "__metadata__", ()))):
+        return Field(name, kind, is_required, default, description)
+    validator, _ = validator_for(kind, name)
+    make_default = validator.default if is_required and not validator.is_required else None
+    is_required &= validator.is_required
+    return Field(name, kind, is_required, default, description, validator.alias, make_default)
+
+
+def validator_for(kind: Any, path: str = "") -> tuple[Validator, Any]:
+    """For a type that `is_pydantic`, with any type inside it that is not pydantic's to read.
+
+    It knows no attrs classes, so of those and their like it checks only the limits put on them.
+    """
+    inner = None
+    if get_origin(kind) is Annotated and _holds_record(bare(kind)):
+        inner, bases = bare(kind), (base_of(bare(each)) for each in alternatives(kind))
+        outline = (each if each in (*ARRAYS, *MAPPINGS, NoneType) else Any for each in bases)
+        kind = Annotated[Union[*outline], *kind.__metadata__]
+    with _about(path):
+        return Validator(kind), inner
+
+
+def _holds_record(kind: Any) -> bool:
+    return (is_record(kind) and not is_pydantic(kind)) or any(map(_holds_record, get_args(kind)))
+
+
+@contextmanager
+def _about(path: str) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise TypeError(f"the type of {path!r} won't do: {error}") from error
+
+
+def annotated(kind: Any) -> Any:
+    """Without the wrappers that make no difference to a value, but for one `Annotated`."""
+    if get_origin(kind) is Annotated:
+        inner = annotated(kind.__origin__)
+        return kind if inner is kind.__origin__ else Annotated[inner, *kind.__metadata__]
+    if get_origin(kind) in (Required, NotRequired):
+        return annotated(get_args(kind)[0])
+    if isinstance(kind, typing.NewType):
+        return annotated(kind.__supertype__)
+    return annotated(kind.__value__) if type(kind).__name__ == "TypeAliasType" else kind
 
 
 def bare(kind: Any) -> Any:
-    """Without the wrappers that make no difference to a value."""
-    if get_origin(kind) in (Annotated, Required, NotRequired):
-        return bare(get_args(kind)[0])
-    if isinstance(kind, typing.NewType):
-        return bare(kind.__supertype__)
-    return bare(kind.__value__) if type(kind).__name__ == "TypeAliasType" else kind
+    return kind.__origin__ if get_origin(kind := annotated(kind)) is Annotated else kind
 
 
 def base_of(kind: Any) -> Any:
@@ -101,7 +155,7 @@ def fields_of(record: Any) -> list[Field]:
             each.alias: hints.get(each.name, each.type or Any) for each in attrs.fields(record)
         }
     return [
-        Field(name, hints.get(name, Any), each.default is each.empty, each.default)
+        field_of(name, hints.get(name, Any), each.default)
         for name, each in inspect.signature(record).parameters.items()
     ]
 
@@ -109,13 +163,15 @@ def fields_of(record: Any) -> list[Field]:
 def object_schema(fields: Iterable[Field], path: str = "", within: tuple[Any, ...] = ()) -> Schema:
     properties = {}
     for each in fields:
-        schema = properties[each.name] = schema_of(each.kind, path + each.name, within)
-        if each.description:
+        schema = properties[each.key] = schema_of(each.kind, path + each.name, within)
+        if each.description and get_origin(each.kind) is Annotated:
             schema.setdefault("description", each.description)
+        elif each.description:  # a model's docstring says what it is, and this what it is for
+            schema["description"] = f"{each.description} {schema.get('description', '')}".strip()
         default = each.default.value if isinstance(each.default, Enum) else each.default
         if type(default) in (str, int, bool) or (type(default) is float and math.isfinite(default)):
             schema["default"] = default
-    required = [each.name for each in fields if each.is_required]
+    required = [each.key for each in fields if each.is_required]
     return {"type": "object", "properties": properties} | (
         {"required": required} if required else {}
     )
@@ -125,12 +181,27 @@ def schema_of(kind: Any, path: str, within: tuple[Any, ...] = ()) -> Schema:
     """`path` names the parameter in errors, and `within` has the types that led here."""
     if kind in within:
         raise TypeError(f"the type of {path!r} contains itself")
-    schema = _bare_schema(bare(kind), path, (*within, kind))
-    if get_origin(kind) in (Required, NotRequired):
-        kind = get_args(kind)[0]
+    within, kind = (*within, kind), annotated(kind)
+    if is_pydantic(kind):
+        schema = _pydantic_schema(kind, path, within)
+    else:
+        schema = _bare_schema(bare(kind), path, within)
     if notes := [each for each in getattr(kind, "__metadata__", ()) if isinstance(each, str)]:
         schema["description"] = " ".join(notes)
     return schema
+
+
+def _pydantic_schema(kind: Any, path: str, within: tuple[Any, ...]) -> Schema:
+    validator, inner = validator_for(kind, path)
+    with _about(path):
+        schema = validator.schema
+    return schema if inner is None else _with_limits(schema_of(inner, path, within), schema)
+
+
+def _with_limits(schema: Schema, outline: Schema) -> Schema:
+    if len(members := schema.get("anyOf", ())) == len(outline.get("anyOf", ())) > 0:
+        schema["anyOf"] = list(map(_with_limits, members, outline["anyOf"]))
+    return outline | schema
 
 
 def _bare_schema(kind: Any, path: str, within: tuple[Any, ...]) -> Schema:

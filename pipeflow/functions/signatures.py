@@ -14,7 +14,8 @@ import docstring_parser
 from attrs import frozen
 
 from pipeflow.functions.arguments import Check, arguments_check
-from pipeflow.functions.schemas import Field, alternatives, object_schema, schema_of
+from pipeflow.functions.pydantic_types import is_field
+from pipeflow.functions.schemas import alternatives, field_of, object_schema, schema_of
 from pipeflow.functions.tools import Function, Injected
 
 
@@ -61,6 +62,8 @@ def _known_of_its_like(function: FunctionType) -> Known:
         return {}
     code, hints = function.__code__, function.__annotations__
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    if any(map(is_field, defaults)):  # its limits and its default may be this call's own
+        return {}
     shown = [each if isinstance(each, (str, int, float, Enum)) else None for each in defaults]
     # As text too, since equal types may have their members in another order.
     text = function.__name__, function.__doc__, repr([hints, shown])
@@ -100,8 +103,7 @@ def _read(function: Function, inner: Function, fixed: frozenset[str]) -> Signatu
         elif any(_is_injected(each) for each in alternatives(kind)):
             injected.append(name)
         else:
-            is_required = parameter.default is parameter.empty
-            fields.append(Field(name, kind, is_required, parameter.default, notes.get(name, "")))
+            fields.append(field_of(name, kind, parameter.default, notes.get(name, "")))
     schema = object_schema(fields)
     reserved = fixed.union(injected)  # not the model's to give, even to `**kwargs`
     if others is not None:

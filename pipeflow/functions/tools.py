@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Function)
 LONGEST_NAME = 64
 VALID_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{LONGEST_NAME - 1}}}")
 
+BAD_ARGUMENTS = "Bad arguments, so it did not run"
+
 
 def legal_name(name: str) -> str:
     """A name that every provider takes. A digest keeps `a.b` and `a/b` apart, in every call."""

@@ -8,9 +8,10 @@ import trio
 from attrs import define, field
 
 from pipeflow.conversation.context import LLMContext
-from pipeflow.conversation.tools.calls import ToolCall, answer_call, as_content
+from pipeflow.conversation.tools.calls import ToolCall, answer_call
 from pipeflow.conversation.tools.context import Wishes
 from pipeflow.conversation.tools.handover import replace_instructions
+from pipeflow.conversation.tools.results import TOO_LARGE, TOO_LARGE_CONTENT, result_content
 from pipeflow.frames.messages import Message
 from pipeflow.functions.tools import Handler
 from pipeflow.runtime.tap import Listener
@@ -53,12 +54,15 @@ class RunningCall:
     finished: trio.Event = field(factory=trio.Event)
     listeners: Sequence[Listener] = ()  # of what it says, and then of its result and wishes
 
-    def store(self, result: Any) -> None:
+    def store(self, result: Any) -> Any:
+        """Returns what the model is told: `result`, or `TOO_LARGE`."""
         messages, at = self.round.context.messages, self.position
-        self.message["content"], self.is_stored = as_content(result), True
+        self.message["content"], self.is_stored = result_content(result), True
+        result = TOO_LARGE if self.message["content"] is TOO_LARGE_CONTENT else result
         likeliest_first = itertools.chain(messages[at : at + 1], reversed(messages))
         if not any(each is self.message for each in likeliest_first):
             answer_call(messages, self.call, result)  # the messages were replaced
+        return result
 
     def is_at_end_of(self, context: LLMContext) -> bool:
         latest = reversed(context.messages)

@@ -24,11 +24,12 @@ from pipeflow.conversation.tools.calls import (
     result_message,
 )
 from pipeflow.conversation.tools.context import ToolContext, Wishes
+from pipeflow.conversation.tools.results import LARGEST_RESULT, TOO_LARGE
 from pipeflow.conversation.tools.rounds import Round, RunningCall
 from pipeflow.conversation.tools.speaking import ToolVoice
 from pipeflow.frames import FunctionCallInProgressFrame, FunctionCallResultFrame
 from pipeflow.frames.messages import Message, Tool
-from pipeflow.functions.tools import FunctionTool, Handler, ToolError
+from pipeflow.functions.tools import BAD_ARGUMENTS, FunctionTool, Handler, ToolError
 from pipeflow.runtime.errors import logger
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.tap import tapped
@@ -39,6 +40,8 @@ UNWINDING = 0.2
 CANCELLED = {"status": "cancelled", "note": "It was stopped, and may have had some effect."}
 TIMED_OUT = {"error": "It timed out, so whether it took effect is unknown. Do not just repeat it."}
 FAILED = {"error": "The tool failed. It may have had some effect."}
+_NO_SUCH_TOOL = "There is no tool named"
+_NO_FUNCTION = "The tool is not available, so it did not run."
 
 
 class ToolRunner:
@@ -118,6 +121,12 @@ class ToolRunner:
                 )
                 with tapped(host, call) as running.listeners:
                     result = await self._result_of(running)
+                    result = result if running.is_stored else running.store(result)
+                    if result is TOO_LARGE:
+                        await host.push_error(
+                            f"the result of the tool {call.name} is over "
+                            f"{LARGEST_RESULT // 1024} KiB, so the model was not given it"
+                        )
                     for listen in running.listeners:
                         listen((result, running.wishes))
         finally:
@@ -137,20 +146,16 @@ class ToolRunner:
 
     async def _result_of(self, running: RunningCall) -> Any:
         name, host = running.call.name, self._host
-        if not running.is_offered:
-            return {"error": f"There is no tool named {name!r}."}
-        if running.handler is None:
+        if running.is_offered and running.handler is None:
             await host.push_error(
                 f"the tool {name} is on offer but has no function: "
                 f"offer the function itself, or call register_function({name!r}, ...)"
             )
-            return {"error": "The tool is not available, so it did not run."}
-        if running.call.is_garbled:
-            return {"error": "Bad arguments, so it did not run: they were not a JSON object."}
-        timeout = running.handler.options.timeout
         try:
+            handler, arguments = admit(running)
+            timeout = handler.options.timeout
             with host.working(has_own_timeout=math.isfinite(timeout)), trio.move_on_after(timeout):
-                return await self._call(running, running.handler)
+                return await self._call(running, handler, arguments)
         except Exception as error:
             if isinstance(cause := lone(error), ToolError):
                 return {"error": str(cause)}
@@ -160,20 +165,18 @@ class ToolRunner:
         logger.warning("%s: the tool %s took over %g s", host.name, name, timeout)
         return TIMED_OUT
 
-    async def _call(self, running: RunningCall, handler: Handler) -> Any:
+    async def _call(self, running: RunningCall, handler: Handler, arguments: dict[str, Any]) -> Any:
         call, pipeline, wishes = running.call, self._host.pipeline, Wishes()
         assert pipeline
         say = partial(self._say, running)
         given: ToolContext[Any] = ToolContext(call, running.round.context, pipeline, say, wishes)
         injected = dict.fromkeys(handler.signature.injected, given)
-        function = partial(
-            handler.function, **handler.signature.checked(call.arguments), **injected
-        )
+        function = partial(handler.function, **arguments, **injected)
         if inspect.iscoroutinefunction(function):
             result = await (run_asyncio(function) if handler.options.asyncio else function())
         elif inspect.isawaitable(result := await run_blocking(function)):
             result = await (run_asyncio(lambda: result) if handler.options.asyncio else result)
-        running.store(result)  # a result that can't be stored is the tool's failure
+        result = running.store(result)  # a result that can't be stored is the tool's failure
         running.wishes = wishes
         return result
 
@@ -184,6 +187,23 @@ class ToolRunner:
         if self._host.interruption_pending or not self._may_speak():
             return False
         return await self.voice.say(text, running.round.context, running.place_for_speech)
+
+
+def admit(running: RunningCall) -> tuple[Handler, dict[str, Any]]:
+    """What to run, and with which arguments. A call that must not run raises `ToolError`."""
+    if not running.is_offered:
+        raise ToolError(f"{_NO_SUCH_TOOL} {running.call.name!r}.")
+    if running.handler is None:
+        raise ToolError(_NO_FUNCTION)
+    if running.call.is_garbled:
+        raise ToolError(f"{BAD_ARGUMENTS}: they were not a JSON object.")
+    return running.handler, running.handler.signature.checked(running.call.arguments)
+
+
+def is_refusal(result: Any) -> bool:
+    """Whether it is the result of a call that `admit` turned away."""
+    problem = str(result.get("error")) if isinstance(result, dict) else ""
+    return problem.startswith((_NO_SUCH_TOOL, _NO_FUNCTION, BAD_ARGUMENTS))
 
 
 def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import fields, has
 
-from pipeflow.conversation.tools.calls import as_content
+from pipeflow.conversation.tools.results import result_content
 from pipeflow.frames import AudioRawFrame, Frame, InputTransportMessageFrame
 from pipeflow.frames.messages import text_of
 from pipeflow.observers.frames.lines import as_json
@@ -19,7 +19,7 @@ _IN_BRIEF: dict[str, Callable[[Any], Any]] = {
     "settings": list,
     "context": lambda context: len(context.messages),
     "messages": lambda messages: [f"{each['role']}: {text_of(each)}" for each in messages],
-    "result": as_content,
+    "result": result_content,
 }
 
 
