@@ -1,12 +1,15 @@
 """The tools of an MCP server, through the official SDK."""
 
+import inspect
+import math
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import trio
 
+from pipeflow.conversation.tools.results import TOO_LARGE
 from pipeflow.conversation.tools.runner import lone
 from pipeflow.extras import needs_extra
 from pipeflow.frames.messages import Tool
@@ -22,10 +25,15 @@ from pipeflow.runtime.errors import logger, unless_cancelled
 from pipeflow.services.requests import ServiceError
 
 with needs_extra("mcp"):
+    import httpx2
     import mcp
     import mcp_types
+    from mcp.client.streamable_http import streamable_http_client
 
 __all__ = ["open_mcp"]
+
+# In bytes, over HTTP. Far above the limit of a result, since pictures come too and are left out.
+LARGEST_MESSAGE = 8 << 20
 
 
 @asynccontextmanager
@@ -41,8 +49,8 @@ async def open_mcp(
 ) -> AsyncIterator[list[Tool]]:
     """Connect for the length of the block, and yield tools that any number of contexts may offer.
 
-    `server` and `client_options` go to `mcp.Client`: a URL, `mcp.StdioServerParameters`, or a
-    server object. `only` picks tools by the server's own names.
+    `server` and `client_options` go to `mcp.Client`: a URL, `mcp.StdioServerParameters`, a server
+    object, or a function that makes a transport. `only` picks tools by the server's own names.
     """
     if isinstance(only, str):
         raise TypeError("only must be a list of names, not one string")
@@ -50,52 +58,190 @@ async def open_mcp(
         raise ValueError(f"the prefix {prefix!r} must be ASCII letters, then any digits, _ and -")
     options = {"timeout": timeout, "cancel_on_interruption": cancel_on_interruption}
     ToolOptions(timeout=timeout)  # so that a bad one fails before connecting
-    if isinstance(server, str):
-        if not server.startswith(("http://", "https://")):
-            raise ValueError(
-                "a server's URL starts with http; for a command, use StdioServerParameters"
-            )
-        client_options.setdefault("keep_open_on_network_error", True)
-    client, done, failure = mcp.Client(server, **client_options), trio.Event(), None
-    # The client has a task of its own, so that its trouble and the block's never mix.
+    if isinstance(server, str) and not server.startswith(("http://", "https://")):
+        raise ValueError(
+            "a server's URL starts with http; for a command, use StdioServerParameters"
+        )
+    failure = None
+    # Each client has a task of its own, so that its trouble and the block's never mix.
     async with trio.open_nursery() as nursery:
+        remote = _Remote(server, client_options, nursery, connect_timeout)
         try:
-            listed = await _connect(nursery, client, done, connect_timeout)
-            yield [_as_tool(client, each, prefix, options) for each in _chosen(listed, only)]
+            listed = await remote.tools()
+            yield [_as_tool(remote, each, prefix, options) for each in _chosen(listed, only)]
         except BaseException as error:
             failure = unless_cancelled(error)
         finally:
-            done.set()
+            remote.close()
     if failure:
         raise failure  # outside the nursery, so that it is not put in a group
 
 
-async def _connect(
-    nursery: trio.Nursery, client: mcp.Client, done: trio.Event, timeout: float
-) -> list[mcp_types.Tool]:
-    try:
-        with trio.move_on_after(timeout):
-            listed: list[mcp_types.Tool] = await nursery.start(_hold, client, done)
-            return listed
-    except Exception as error:
-        # Only the type, since the text may have a URL with a key in it.
-        problem = f"connecting to the MCP server failed with {type(lone(error)).__name__}"
-        raise ServiceError(problem) from error
-    raise ServiceError(f"the MCP server did not list its tools within {timeout:g} s")
+class _Remote:
+    """A server, through as many connections as it takes. A call opens the next, if need be."""
+
+    def __init__(
+        self, server: Any, options: dict[str, Any], nursery: trio.Nursery, timeout: float
+    ) -> None:
+        self._server, self._options = server, options
+        self._nursery, self._timeout = nursery, timeout
+        self._latest: _Connection | None = None
+        self._is_closed = False
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._latest:
+            self._latest.close()
+
+    async def tools(self) -> list[mcp_types.Tool]:
+        async with self._connected() as connection:
+            return connection.tools
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> mcp_types.CallToolResult:
+        """It is sent again only if it is known not to have run."""
+        if isinstance(self._server, mcp.StdioServerParameters):
+            async with self._connected() as connection:
+                await connection.check()  # a call can't tell whether a program died before or in it
+        async with self._connected() as connection:
+            try:
+                return await connection.client.call_tool(name, arguments)
+            except mcp.SessionNotFoundError:
+                connection.retire()
+            except mcp.MCPError as error:
+                await connection.check()
+                # Many servers answer 400 for a session that they don't know, in words of their own.
+                if not (connection.is_retired and "session" in error.message.lower()):
+                    raise
+        async with self._connected() as connection:
+            return await connection.client.call_tool(name, arguments)
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator["_Connection"]:
+        if self._is_closed:
+            raise ServiceError("the block of open_mcp has ended")
+        if not self._latest or self._latest.is_retired:
+            self._latest = _Connection(self._new_client())
+            self._nursery.start_soon(self._latest.hold, self._timeout)
+        async with self._latest.in_use() as connection:
+            yield connection
+
+    def _new_client(self) -> mcp.Client:
+        server, options = self._server, dict(self._options)
+        if isinstance(server, str):
+            keeps_open = options.pop("keep_open_on_network_error", True)
+            server = _over_http(server, options.pop("auth", None), keeps_open)
+        elif inspect.isroutine(server) or isinstance(server, partial):
+            server = server()
+        return mcp.Client(server, **options)
 
 
-async def _hold(
-    client: mcp.Client, done: trio.Event, task_status: trio.TaskStatus[list[mcp_types.Tool]]
-) -> None:
-    listed = None
-    try:
-        async with client:
-            task_status.started(listed := await _list_tools(client))
-            await done.wait()
-    except Exception as error:
-        if listed is None:
-            raise
-        logger.error("The connection to an MCP server was lost", exc_info=error)
+class _Connection:
+    """Once it is retired it takes no more calls, and closes when those under way have ended."""
+
+    def __init__(self, client: mcp.Client) -> None:
+        self.client, self.is_retired = client, False
+        self.tools: list[mcp_types.Tool] = []
+        self._users = 0
+        self._opening, self._settled, self._unused = trio.CancelScope(), trio.Event(), trio.Event()
+        self._problem: str | None = None
+        self._cause: Exception | None = None
+
+    async def hold(self, timeout: float) -> None:
+        self._problem = f"the MCP server did not list its tools within {timeout:g} s"
+        self._opening.relative_deadline = timeout
+        try:
+            with self._opening:
+                async with self.client:
+                    self.tools = await _list_tools(self.client)
+                    self._opening.deadline, self._problem = math.inf, None
+                    self._settled.set()
+                    await self._unused.wait()
+                    self._opening.relative_deadline = timeout  # for saying goodbye
+        except Exception as error:
+            if self._problem is None:
+                return logger.error("The connection to an MCP server was lost", exc_info=error)
+            # Only the type, since the text may have a URL with a key in it.
+            self._problem = f"connecting to the MCP server failed with {type(lone(error)).__name__}"
+            self._cause = error
+        finally:
+            self.is_retired = True
+            self._settled.set()
+
+    @asynccontextmanager
+    async def in_use(self) -> AsyncIterator[Self]:
+        self._users += 1
+        try:
+            await self._settled.wait()
+            if self._problem:
+                raise ServiceError(self._problem) from self._cause
+            yield self
+        finally:
+            self._users -= 1
+            if self.is_retired:
+                self.retire()
+
+    def retire(self) -> None:
+        self.is_retired = True
+        if not self._users:
+            self.close()
+
+    def close(self) -> None:
+        self._unused.set()
+        if not self._settled.is_set():
+            self._opening.cancel()
+
+    async def check(self) -> None:
+        """Retire it unless it still works. A session may well outlast trouble on the network."""
+        try:
+            await self.client.list_tools(cache_mode="bypass")
+        except mcp.MCPError as error:
+            if not isinstance(error.__cause__, httpx2.RequestError):
+                self.retire()
+
+
+class _TooLargeError(httpx2.ReadError):
+    pass
+
+
+class _Limited(httpx2.AsyncByteStream):
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async with aclosing(aiter(self._stream)) as chunks:
+            async for chunk in chunks:
+                if (size := size + len(chunk)) > LARGEST_MESSAGE:
+                    raise _TooLargeError(f"the answer is over {LARGEST_MESSAGE} bytes")
+                yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+@asynccontextmanager
+async def _over_http(url: str, auth: Any, keeps_open: bool) -> AsyncIterator[Any]:
+    """The SDK's transport, which by itself limits each event of a stream but no other body."""
+
+    async def limit(response: httpx2.Response) -> None:
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            response.stream = _Limited(response.stream)
+
+    async with (
+        httpx2.AsyncClient(
+            auth=auth,
+            headers={"accept-encoding": "identity"},  # so that the limit is on its true size
+            timeout=httpx2.Timeout(30, read=None),  # each tool has a timeout of its own
+            event_hooks={"response": [limit]},
+        ) as client,
+        streamable_http_client(
+            url,
+            http_client=client,
+            max_sse_event_size=LARGEST_MESSAGE,
+            keep_open_on_network_error=keeps_open,
+        ) as streams,
+    ):
+        yield streams
 
 
 async def _list_tools(client: mcp.Client) -> list[mcp_types.Tool]:
@@ -116,20 +262,23 @@ def _chosen(listed: list[mcp_types.Tool], only: Collection[str] | None) -> list[
     return [each for each in listed if only is None or each.name in only]
 
 
-def _as_tool(
-    client: mcp.Client, tool: mcp_types.Tool, prefix: str, options: dict[str, Any]
-) -> Tool:
-    handler = Handler.of(partial(_call, client, tool.name), **options)
+def _as_tool(remote: _Remote, tool: mcp_types.Tool, prefix: str, options: dict[str, Any]) -> Tool:
+    handler = Handler.of(partial(_call, remote, tool.name), **options)
     parameters = {"type": "object", "properties": {}, **tool.input_schema}
     return FunctionTool(legal_name(prefix + tool.name), tool.description or "", parameters, handler)
 
 
-async def _call(client: mcp.Client, name: str, /, **arguments: Any) -> Any:
+async def _call(remote: _Remote, name: str, /, **arguments: Any) -> Any:
     try:
-        result = await client.call_tool(name, arguments)
+        result = await remote.call(name, arguments)
     except mcp.MCPError as error:
         if error.code == mcp_types.INVALID_PARAMS:
             raise ToolError(f"Bad arguments: {error.message}") from error
+        if (
+            isinstance(error.__cause__, _TooLargeError)
+            or f"{LARGEST_MESSAGE} byte" in error.message
+        ):
+            return TOO_LARGE
         raise
     text = "\n".join(map(_text_of, result.content))
     if result.is_error:  # the protocol means this text for the model

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import mcp
 import mcp_types as types
 import pytest
 import trio
+from mcp.client.streamable_http import streamable_http_client
 from mcp.server import Server
 from stages import make_agent
 
@@ -41,11 +43,17 @@ async def serving(kind):
     if kind != "url":
         yield STDIO if kind == "stdio" else shop()
         return
+    async with hosting(shop().streamable_http_app()) as url:
+        yield url
+
+
+@asynccontextmanager
+async def hosting(app):
     config, stop = hypercorn.Config(), trio.Event()
     config.bind, config.errorlog, config.graceful_timeout = ["127.0.0.1:0"], None, 0.1
     serve = partial(hypercorn.trio.serve, shutdown_trigger=stop.wait)
     async with trio.open_nursery() as nursery:
-        (url,) = await nursery.start(serve, shop().streamable_http_app(), config)
+        (url,) = await nursery.start(serve, app, config)
         yield f"{url}/mcp"
         stop.set()
 
@@ -61,13 +69,6 @@ async def test_a_servers_tools_answer_refuse_and_time_out(kind):
         refused, unfit, late = (json.loads(each)["error"] for each in await use(tools, *calls))
         assert "We do not sell gin." in refused and "name" in unfit and "unknown" in late
         assert await use(tools, ToolCall(count, {"name": "tea"})) == ["3 left"]
-
-
-async def test_a_program_that_dies_costs_only_its_tools():
-    async with open_mcp(STDIO, only=["pid"]) as tools:
-        (pid,) = await use(tools, ToolCall("pid"))
-        os.kill(int(pid), signal.SIGTERM)
-        assert "may have had some effect" in (await use(tools, ToolCall("pid")))[0]
 
 
 async def test_a_cancelled_block_stops_the_program():
@@ -163,3 +164,112 @@ async def test_opening_fails_with_its_cause(server, options, error, cause):
     with pytest.raises(error, match=cause):
         async with open_mcp(server, **options):
             pass
+
+
+BOOK = ToolCall("book")
+
+
+class SessionServer:
+    """Speaks the protocol of 2025, in which a server keeps a session for each client."""
+
+    def __init__(self, unknown_status=404):
+        self.unknown_status, self.result, self.is_streamed = unknown_status, "Booked.", False
+        self.sessions, self.opened, self.booked, self.is_down = set(), 0, 0, False
+        self.crashes = False
+
+    async def __call__(self, scope, receive, send):
+        if scope["type"] == "lifespan":
+            for _ in "startup", "shutdown":
+                await send({"type": f"{(await receive())['type']}.complete"})
+            return
+        body = (await receive()).get("body")
+        session = dict(scope["headers"]).get(b"mcp-session-id")
+        status, answer, session = self.answer(json.loads(body), session) if body else (405, {}, b"")
+        kind, text = b"application/json", json.dumps(answer)
+        if self.is_streamed and status == 200:
+            kind, text = b"text/event-stream", f"data: {text}\n\n"
+        headers = [(b"content-type", kind), (b"mcp-session-id", session or b"")]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": text.encode()})
+
+    def answer(self, asked, session):
+        reply = {"jsonrpc": "2.0", "id": asked.get("id")}
+        if self.is_down:
+            return 503, {}, None
+        if asked["method"] == "initialize":
+            self.opened += 1
+            self.sessions.add(session := b"s%d" % self.opened)
+            result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
+            result["serverInfo"] = {"name": "desk", "version": "1"}
+        elif session not in self.sessions:
+            error = {"code": -32000, "message": "No valid session ID"}
+            return self.unknown_status if session else 400, reply | {"error": error}, None
+        elif "id" not in asked:
+            return 202, {}, None
+        elif asked["method"] == "tools/list":
+            result = {"tools": [{"name": "book", "inputSchema": {"type": "object"}}]}
+        else:
+            self.booked += 1
+            if self.crashes:
+                self.sessions.clear()
+                return 502, {}, None
+            result = {"content": [{"type": "text", "text": self.result}]}
+        return 200, reply | {"result": result}, session
+
+
+@pytest.mark.parametrize("given", [str, lambda url: partial(streamable_http_client, url)])
+@pytest.mark.parametrize("status", [404, 400])
+async def test_calls_on_a_forgotten_session_run_once_in_one_new_session(status, given):
+    async with hosting(server := SessionServer(status)) as url, open_mcp(given(url)) as tools:
+        for restarts in 1, 2:
+            server.sessions.clear()
+            assert await use(tools, *[BOOK] * 4) == ["Booked."] * 4
+            assert (server.opened, server.booked) == (1 + restarts, 4 * restarts)
+
+
+async def test_tools_work_again_after_a_server_could_not_be_reached():
+    async with hosting(server := SessionServer()) as url, open_mcp(url) as tools:
+        server.is_down = True
+        server.sessions.clear()
+        for _ in range(2):
+            assert "The tool failed." in (await use(tools, BOOK))[0]
+        server.is_down = False
+        assert await use(tools, BOOK) == ["Booked."]
+
+
+async def test_a_call_that_may_have_run_is_not_sent_again():
+    async with hosting(server := SessionServer()) as url, open_mcp(url) as tools:
+        server.crashes = True
+        assert "may have had some effect" in (await use(tools, BOOK))[0]
+        server.crashes = False
+        assert (await use(tools, BOOK), server.booked) == (["Booked."], 2)
+
+
+async def test_a_program_that_died_is_started_again_and_stopped_with_the_block():
+    async with open_mcp(STDIO, only=["pid"]) as tools:
+        (first,) = await use(tools, ToolCall("pid"))
+        os.kill(int(first), signal.SIGKILL)
+        second, same = await use(tools, ToolCall("pid"), ToolCall("pid"))
+        assert int(first) != int(second) == int(same)
+    assert "The tool failed." in (await use(tools, ToolCall("pid")))[0]
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(second), 0)
+
+
+# The SDK leaves these for trio to close, whenever it stops reading a body.
+@pytest.mark.filterwarnings("ignore:Async generator 'http(core|x)2:ResourceWarning")
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("size", [2 << 20, 9 << 20])
+async def test_an_oversized_answer_costs_only_that_call(size, is_streamed):
+    async with hosting(server := SessionServer()) as url, open_mcp(url) as tools:
+        server.result, server.is_streamed = "x" * size, is_streamed
+        assert "too large" in (await use(tools, BOOK))[0][:200]
+        server.result = "Booked."
+        assert (await use(tools, BOOK), server.opened) == (["Booked."], 1)
+    gc.collect()
+
+
+async def test_an_oversized_error_is_refused_too():
+    result = types.CallToolResult(content=[types.TextContent(text="x" * 10**6)], is_error=True)
+    async with open_mcp(paged(result), only=["a_b"]) as tools:
+        assert "too large" in (await use(tools, ToolCall("a_b")))[0][:200]
