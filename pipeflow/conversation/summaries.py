@@ -11,6 +11,7 @@ from pipeflow.conversation.cutting import ContextCutter, count_instructions
 from pipeflow.frames.messages import Message, text_of
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.processor import FrameProcessor
+from pipeflow.runtime.wiring import in_place_of
 
 PROMPT = (
     "The JSON that follows has the latest part of a conversation, and a summary of what came "
@@ -88,7 +89,7 @@ class ContextSummarizer(ContextCutter):
 
     async def _set_up_llm(self) -> None:
         """No pipeline does it for a service outside one. Most calls end before it is needed."""
-        llm = self._llm
+        llm = self._llm = in_place_of(self._llm)
         if isinstance(llm, FrameProcessor) and not (llm.pipeline or self._set_up_here):
             await llm.setup()
             self._set_up_here = llm

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Protocol, TypeVar, cast
 
 from pipeflow.runtime.branches import Exit, Split
 from pipeflow.runtime.errors import not_a
@@ -16,10 +16,23 @@ class StandIns(Protocol):
 
     def covers(self, processor: FrameProcessor) -> bool: ...
 
-    def replace(self, processor: FrameProcessor) -> FrameProcessor: ...
+    def replace(self, processor: FrameProcessor) -> FrameProcessor:
+        """The stage that takes its place in a pipeline."""
+
+    def answerer_for(self, processor: FrameProcessor) -> FrameProcessor:
+        """What takes the requests that are made of it directly."""
 
 
 stand_in_for: ContextVar[StandIns | None] = ContextVar("pipeflow_stand_in_for", default=None)
+
+T = TypeVar("T")
+
+
+def in_place_of(service: T) -> T:
+    """`service` itself, unless the test kit has one of its kind to answer for it."""
+    if (stand_ins := stand_in_for.get()) and isinstance(service, FrameProcessor):
+        return cast(T, stand_ins.answerer_for(service))
+    return service
 
 
 class Chain:

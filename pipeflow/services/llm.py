@@ -38,6 +38,7 @@ from pipeflow.frames.messages import Message, Tool
 from pipeflow.functions.tools import Handler
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.timer import Timer
+from pipeflow.runtime.wiring import in_place_of
 from pipeflow.services.base import Service
 from pipeflow.services.replies import TextReply
 from pipeflow.services.requests import Request, Results, ServiceError, TokenUsage
@@ -115,6 +116,8 @@ class LLMService(Service):
 
     async def complete(self, context: LLMContext) -> str:
         """One response as text, apart from the call: no frames and no tools. Trouble is raised."""
+        if (stand_in := in_place_of(self)) is not self:
+            return await stand_in.complete(context)
         without_tools = LLMContext(list(context.messages), settings=context.settings)
         request = Request(lambda: self.generate(without_tools))
         await self._carry_out(request, measures=False)

@@ -1,6 +1,8 @@
 """Puts an unchanged `agent(transport)` through a whole call."""
 
-from collections.abc import Awaitable, Callable, Iterable
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -9,14 +11,18 @@ import trio.testing
 from attrs import define, field, frozen
 
 from pipeflow.conversation.aggregator import LLMContextAggregator
+from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import ToolCall
 from pipeflow.frames import ErrorFrame
 from pipeflow.frames.messages import Message
 from pipeflow.runtime.errors import not_a
 from pipeflow.runtime.pipeline import Pipeline
 from pipeflow.runtime.processor import FrameProcessor
-from pipeflow.runtime.wiring import stand_in_for
+from pipeflow.runtime.wiring import in_place_of, stand_in_for
+from pipeflow.services.answering import AnsweringService
+from pipeflow.services.fallback.base import Fallback
 from pipeflow.services.llm import LLMService
+from pipeflow.services.requests import Results
 from pipeflow.services.stt import BaseSTTService
 from pipeflow.services.tts import TTSService
 from pipeflow.testing.caller import Caller, Script
@@ -113,7 +119,6 @@ async def _run(
     script_failure: Exception | None = None
 
     async def answer() -> None:
-        stand_in_for.set(StandIns(stand_ins))
         try:
             await agent(transport)
             assert input.pipeline, "the agent returned without running transport.input()"
@@ -121,7 +126,7 @@ async def _run(
             agent_failure.append(error)
             nursery.cancel_scope.cancel()
 
-    async with trio.open_nursery() as nursery:
+    async with _standing_in(StandIns(stand_ins)), trio.open_nursery() as nursery:
         nursery.start_soon(answer)
         nursery.cancel_scope.relative_deadline = PATIENCE
         await input.connected.wait()
@@ -142,6 +147,16 @@ async def _run(
     call.heard, call.end_reason = output.replies, transport.end_reason
     call.duration = seconds_since(began)
     return call
+
+
+@asynccontextmanager
+async def _standing_in(stand_ins: "StandIns") -> AsyncIterator[None]:
+    """For the caller's task too, since the agent's tasks that it sets off inherit from it."""
+    token = stand_in_for.set(stand_ins)
+    try:
+        yield
+    finally:
+        stand_in_for.reset(token)
 
 
 def final_messages(pipeline: Pipeline) -> list[Message]:
@@ -165,18 +180,43 @@ class StandIns:
     by_kind: dict[Any, FrameProcessor | None]
 
     def covers(self, processor: FrameProcessor) -> bool:
-        return self._for(processor) is not processor
+        return self.answerer_for(processor) is not processor
 
     def replace(self, processor: FrameProcessor) -> FrameProcessor:
-        stand_in = self._for(processor)
+        stand_in = self.answerer_for(processor)
         if isinstance(stand_in, LLMService) and stand_in is not processor:
             assert isinstance(processor, LLMService)
             stand_in.take_over_from(processor)
+        replace_llm_within(processor)
         return stand_in
 
-    def _for(self, processor: FrameProcessor) -> FrameProcessor:
+    def answerer_for(self, processor: FrameProcessor) -> FrameProcessor:
         fitting = (each for kind, each in self.by_kind.items() if isinstance(processor, kind))
-        return next(fitting, None) or processor
+        return unless_part_of(next(fitting, None) or processor, processor)
+
+
+def unless_part_of(stand_in: FrameProcessor, processor: FrameProcessor) -> FrameProcessor:
+    """A fallback that is the stand-in does its work through services of its own."""
+    is_part = isinstance(stand_in, Fallback) and processor in stand_in.services
+    return processor if is_part else stand_in
+
+
+def replace_llm_within(stage: Any) -> None:
+    """A `VisionService`, whose module needs an extra, has an LLM that is in no pipeline."""
+    llm = getattr(stage, "llm", None) if isinstance(stage, AnsweringService) else None
+    if isinstance(llm, LLMService) and (stand_in := in_place_of(llm)) is not llm:
+        stage.llm = _Relay(stand_in, llm.name)
+
+
+class _Relay(LLMService):
+    """Gives the answers of a stand-in that is a stage elsewhere."""
+
+    def __init__(self, stand_in: LLMService, name: str) -> None:
+        super().__init__(timeout=math.inf, retries=0, name=name)
+        self._stand_in = stand_in
+
+    async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
+        yield await self._stand_in.complete(context)
 
 
 def _record(call: Call, pipeline: Pipeline) -> None:

@@ -8,7 +8,7 @@ back. One that an interruption *cut* has no proper end, so it serves only if the
 import math
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Collection
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, NoReturn
 
 import trio
@@ -17,7 +17,7 @@ from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.floor import Floor
 from pipeflow.conversation.tools.context import Wishes
 from pipeflow.conversation.tools.rounds import RunningCall
-from pipeflow.conversation.tools.runner import ToolRunner
+from pipeflow.conversation.tools.runner import ToolRunner, admit, is_refusal
 from pipeflow.conversation.turn_params import TurnDetector
 from pipeflow.frames import (
     EndFrame,
@@ -27,6 +27,8 @@ from pipeflow.frames import (
     UserStartedSpeakingFrame,
     UserStoppedSpeakingFrame,
 )
+from pipeflow.frames.messages import Tool
+from pipeflow.functions.tools import ToolError
 from pipeflow.observers.frames.lines import Gave, Returned
 from pipeflow.observers.frames.reading import Attempt
 from pipeflow.observers.frames.taps import question_in, signature_of
@@ -186,16 +188,44 @@ class RecordedLLM(LLMService):
         return attempt
 
 
+class UnrecordedLLM(LLMService):
+    """For requests apart from the call, such as `complete()`, which no recording has."""
+
+    def __init__(self, on_missing: Callable[[str], None]) -> None:
+        super().__init__()
+        self._on_missing = on_missing
+
+    async def complete(self, context: LLMContext) -> str:
+        question = question_in(context.messages)
+        self._on_missing(f"an answer to {question!r}, apart from the call (pass llm= to give one)")
+        raise ServiceError("the recording has no answer to this request")
+
+
 class _RecordedTools(ToolRunner):
+    """A call passes the checks of a real one, and then has its recorded result."""
+
     tape: Tape
     real: Collection[str]
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._known: dict[str, Tool] = {}
+        # Handed over by a tool that did not run, so that nothing is known of them but the name.
+        self._only_named: set[str] = set()
+
     async def _result_of(self, running: RunningCall) -> Any:
         name, signature = running.call.name, signature_of(running.call)
-        if name in self.real:
+        attempt = self.tape.take("tool", lambda each: each.asked == signature)
+        ends = [each.returned for each in attempt.results if each.returned] if attempt else []
+        was_refused = any(is_refusal(each.result) for each in ends)
+        is_unseen = name in self._only_named and running.is_offered and not running.handler
+        refusal = None if is_unseen else _refusal_of(running)
+        if attempt and refusal and not was_refused:
+            await self.tape.miss(f"what follows when {signature} no longer runs. {refusal}")
+        if name in self.real or refusal:
             return await super()._result_of(running)
         with self._host.working(has_own_timeout=True):
-            if attempt := self.tape.take("tool", lambda each: each.asked == signature):
+            if attempt and (is_unseen or not was_refused):
                 events = self.tape.play(attempt, self._host, trio.current_time())
                 async with aclosing(events):
                     async for event in events:
@@ -206,13 +236,23 @@ class _RecordedTools(ToolRunner):
             await self.tape.miss(f"a result of {signature} (pass run_tools=[{name!r}] to run it)")
 
     def _wishes(self, returned: Returned, context: LLMContext) -> Wishes:
-        known = {t["function"]["name"]: t for t in context.tools if t["type"] == "function"}
+        self._known |= {t["function"]["name"]: t for t in context.tools if t["type"] == "function"}
+        self._only_named |= set(returned.tools or ()) - self._known.keys()
         tools = [
-            known.get(name, {"type": "function", "function": {"name": name}})
+            self._known.get(name, {"type": "function", "function": {"name": name}})
             for name in returned.tools or ()
         ]
         offered = None if returned.tools is None else tools
         return Wishes(returned.skips_follow_up, returned.end_reason, returned.instructions, offered)
+
+
+def _refusal_of(running: RunningCall) -> str | None:
+    with suppress(Exception):  # a validator that crashes is the tool's failure, which is recorded
+        try:
+            admit(running)
+        except ToolError as error:
+            return str(error)
+    return None
 
 
 class RecordedSummaries:

@@ -31,7 +31,7 @@ from pipeflow.services.stt import BaseSTTService
 from pipeflow.services.tts import TTSService
 from pipeflow.testing import speech
 from pipeflow.testing.caller import Caller
-from pipeflow.testing.calls import Agent, Call, simulate_call
+from pipeflow.testing.calls import Agent, Call, replace_llm_within, simulate_call, unless_part_of
 from pipeflow.testing.phone import Phone
 from pipeflow.testing.recorded import (
     SLACK,
@@ -42,6 +42,7 @@ from pipeflow.testing.recorded import (
     RecordedSummaries,
     RecordedTTS,
     Tape,
+    UnrecordedLLM,
 )
 from pipeflow.transports.base import Transport
 
@@ -99,6 +100,7 @@ class _Replay(BaseObserver):
         self, recording: Recording, spare: LLMService | None, run_tools: Collection[str]
     ) -> None:
         self._recording, self._spare, self._run_tools = recording, spare, run_tools
+        self._aside = spare or UnrecordedLLM(self._note_missing)
         self.missing = ""
         self.heard: list[str] = []
         self._words: list[str] = []
@@ -108,6 +110,7 @@ class _Replay(BaseObserver):
 
     async def answer(self, agent: Agent, transport: Transport) -> None:
         self._input, self._output = transport.input(), transport.output()
+        self._began = trio.current_time()
         self._input.observers = (self,)
         self._output.listeners += (self._note_heard,)
         stand_in_for.set(self)
@@ -115,7 +118,13 @@ class _Replay(BaseObserver):
         await agent(transport)
 
     def covers(self, processor: FrameProcessor) -> bool:
+        if isinstance(processor, LLMService):
+            return self.answerer_for(processor) is not processor
         return isinstance(processor, _SERVICES)
+
+    def answerer_for(self, processor: FrameProcessor) -> FrameProcessor:
+        is_llm = isinstance(processor, LLMService)
+        return unless_part_of(self._aside, processor) if is_llm else processor
 
     def replace(self, processor: FrameProcessor) -> FrameProcessor:
         if (
@@ -124,6 +133,7 @@ class _Replay(BaseObserver):
         ):
             processor._judge._detector = detector = RecordedDetector(processor)
             processor.params = evolve(processor.params, turn_detector=detector)
+        replace_llm_within(processor)
         if not isinstance(processor, _SERVICES):
             return processor
         options: dict[str, Any] = {"name": processor.name, "retries": processor.retries}
@@ -173,8 +183,11 @@ class _Replay(BaseObserver):
     def _stop_for(self, what: str) -> None:
         assert self._input.pipeline is not None
         if self._recording.last_frame or self._now() < self._recording.duration:
-            self.missing = self.missing or f"at {self._now():.2f} s: {what}"
+            self._note_missing(what)
         self._input.pipeline._run.stop(frames.CancelFrame())
+
+    def _note_missing(self, what: str) -> None:
+        self.missing = self.missing or f"at {self._now():.2f} s: {what}"
 
     def _note_heard(self, frame: Frame) -> None:
         if isinstance(frame, TextFrame):
@@ -184,6 +197,7 @@ class _Replay(BaseObserver):
             self.heard += [reply] if reply else []
 
     async def script(self, caller: Caller) -> None:
+        stand_in_for.set(self)  # for the tasks that the caller sets off
         acted_at = -math.inf
         events = (e for e in self._recording.events if getattr(e, "type", "") not in _MEASUREMENTS)
         for at, act in [(each.t, self._act_for(each)) for each in events]:

@@ -20,6 +20,7 @@ from pipeflow import (
     TTSSpeakFrame,
     TurnDetector,
     open_pipeline,
+    tool,
 )
 from pipeflow.observers.frames.reading import read_recording
 from pipeflow.services.base import ServiceError
@@ -144,6 +145,51 @@ async def test_a_tool_call_with_no_recorded_result_is_named(path):
     path.write_text(lines, encoding="utf-8")
     with pytest.raises(ReplayError, match=r"""a result of book\("hour": 7\) \(pass run_tools"""):
         await replay_call(booking_agent([]), path)
+
+
+def with_tools(*tools):
+    llm = ScriptedLLM([ToolCall("book", {"hour": 7}), "Booked."])
+    return make_agent(llm, tools=tools)
+
+
+@tool(name="book")
+async def by_hour(hour: int):
+    return 42
+
+
+@tool(name="book")
+async def by_name(hour: str):
+    pass
+
+
+@pytest.mark.parametrize("run_tools", [[], ["book"]])
+@pytest.mark.parametrize(
+    ("tools", "cause"),
+    [
+        ([], "no tool named 'book'"),
+        ([tool(name="reserve")(lambda hour: 42)], "no tool named 'book'"),
+        ([tool(name="book")(lambda time: 42)], "time is missing; hour is unknown"),
+        ([by_name], "hour must be a string"),
+        ([{"type": "function", "function": {"name": "book"}}], "not available"),
+    ],
+)
+async def test_a_tool_that_would_no_longer_run_fails_the_replay(path, tools, cause, run_tools):
+    await simulate_call(recorded(with_tools(by_hour), path), ["At seven."])
+    with pytest.raises(ReplayError, match=rf'book\("hour": 7\) no longer runs.*{cause}'):
+        await replay_call(with_tools(*tools), path, run_tools=run_tools)
+
+
+async def test_a_tool_that_still_fits_its_call_replays(path):
+    call = await simulate_call(recorded(with_tools(by_hour), path), ["At seven."])
+    wider = tool(name="book")(lambda hour, guests=2: 1 / 0)
+    assert outcome(await replay_call(with_tools(wider), path)) == outcome(call)
+
+
+async def test_a_refusal_is_replayed_only_while_it_is_still_one(path):
+    call = await simulate_call(recorded(with_tools(by_name), path), ["At seven."])
+    assert outcome(await replay_call(with_tools(by_name), path)) == outcome(call)
+    with pytest.raises(ReplayError, match="a result of book"):
+        await replay_call(with_tools(by_hour), path)
 
 
 async def test_new_speech_gets_a_made_up_length_and_a_warning(caplog):

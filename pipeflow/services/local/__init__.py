@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.frames.messages import text_of
+from pipeflow.runtime.wiring import in_place_of
 from pipeflow.services.llm import LLMService, TokenUsage
 from pipeflow.services.local.models import ChatModel, ModelError, PiperVoice, Whisper
 from pipeflow.services.local.models.chat import HISTORY_TOKENS, TokenCount
@@ -63,9 +64,19 @@ class LocalLLMService(LLMService):
         if history_tokens < 0:
             raise ValueError(f"history_tokens must be 0 or more, not {history_tokens}")
         self.provider, self.model, self._history_tokens = PROVIDER, str(model), history_tokens
+        self._chat: ChatModel | None = None
 
     async def setup(self) -> None:
-        self._chat = await ChatModel.load(self.model)
+        await self._loaded()
+
+    async def _loaded(self) -> ChatModel:
+        self._chat = self._chat or await ChatModel.load(self.model)
+        return self._chat
+
+    async def complete(self, context: LLMContext) -> str:
+        if in_place_of(self) is self:
+            await self._loaded()  # a first download takes longer than a request may
+        return await super().complete(context)
 
     async def generate(self, context: LLMContext) -> AsyncGenerator[str | TokenUsage, None]:
         messages = [
@@ -74,7 +85,7 @@ class LocalLLMService(LLMService):
             if (text := text_of(each))
         ]
         count = TokenCount()
-        pieces = self._chat.generate(
+        pieces = (await self._loaded()).generate(
             messages,
             max_tokens=context.settings.get("max_tokens", 200),
             temperature=context.settings.get("temperature", 0.0),

@@ -14,3 +14,9 @@ async def test_the_local_llm_counts_its_tokens():
     usage = {each.name: each.value async for each in output if isinstance(each, MetricsFrame)}
     assert usage["output_tokens"] == 5
     assert usage["input_tokens"] > len(question["content"].split())
+
+
+async def test_the_local_llm_completes_without_being_set_up():
+    question = {"role": "user", "content": "What is the capital of France?"}
+    llm = LocalLLMService("HuggingFaceTB/SmolLM2-135M-Instruct", timeout=600)
+    assert "Paris" in await llm.complete(LLMContext([question], settings={"max_tokens": 12}))
