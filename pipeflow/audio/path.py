@@ -38,7 +38,7 @@ class AudioPath:
         self,
         vad: VAD | None,
         deliver: Callable[[bytes, list[bool]], None],
-        fail: Callable[[str, Exception], None],
+        fail: Callable[[str, BaseException], None],
     ) -> None:
         self.vad, self._deliver, self._fail = vad, deliver, fail
         self.filters: list[AudioFilter] = []
@@ -133,7 +133,7 @@ class AudioPath:
                 audio = audio and each.filter(audio, self.sample_rate, self.num_channels)
                 if not isinstance(audio, bytes) or len(audio) % (SAMPLE_WIDTH * self.num_channels):
                     raise TypeError("filter() must return bytes of whole 16-bit samples")
-            except Exception as error:
+            except BaseException as error:
                 return self.fail(f"the filter {type(each).__name__}", error)
         self._filtered += audio
 
@@ -155,7 +155,9 @@ class AudioPath:
         if audio:
             self._deliver(audio, changes)
 
-    def fail(self, name: str, error: Exception) -> None:
+    def fail(self, name: str, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
         self.stop()
         self._fail(name, error)
 
@@ -178,7 +180,7 @@ def _detect(paths: list[AudioPath]) -> None:
             try:
                 chunks = [(vad, audio) for _, vad, audio in group]
                 changes = detect(chunks, first.sample_rate, first.num_channels)
-            except Exception as error:
+            except BaseException as error:
                 for path, _, _ in group:
                     path.fail("voice detection", error)
                 continue
@@ -213,7 +215,7 @@ class _Batch:
         for path in paths:
             try:
                 path.check_windows(now)
-            except Exception as error:  # this task serves every call
+            except BaseException as error:  # this task serves every call
                 path.fail("the audio path", error)
         _detect(paths)
         for path in paths:

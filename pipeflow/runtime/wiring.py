@@ -28,6 +28,10 @@ stand_in_for: ContextVar[StandIns | None] = ContextVar("pipeflow_stand_in_for", 
 T = TypeVar("T")
 
 
+def has_stand_in(service: FrameProcessor) -> bool:
+    return (stand_ins := stand_in_for.get()) is not None and stand_ins.covers(service)
+
+
 def in_place_of(service: T) -> T:
     """`service` itself, unless the test kit has one of its kind to answer for it."""
     if (stand_ins := stand_in_for.get()) and isinstance(service, FrameProcessor):

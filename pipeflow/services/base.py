@@ -136,7 +136,7 @@ class Service(FrameProcessor):
                     return await self._attempt(request, call, measures, listeners)
             except ServiceError as error:
                 self._note_trouble(error)
-                if isinstance(error, RefusedError) and request.rewind() and request.lighten():
+                if isinstance(error, RefusedError) and request.lighten() and request.rewind():
                     continue
                 now = trio.current_time()
                 self._not_before = now + error.retry_after

@@ -65,6 +65,7 @@ class DeepgramSTTService(HostedService, STTService):
         return merged(params, self.extra)
 
     async def recognize(self, audio: Audio) -> None:
+        self._check_may_send()
         socket = Socket(self.endpoint, "/listen", self._params(), KEEP_ALIVE, "dg-error")
         # Where Deepgram itself found the end of the caller's latest speech, if it has.
         speech_ended: float | None = None

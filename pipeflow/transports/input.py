@@ -150,7 +150,7 @@ class BaseInputTransport(FrameProcessor):
         for started in changes:
             self.deliver(UserStartedSpeakingFrame() if started else UserStoppedSpeakingFrame())
 
-    def _report_audio_error(self, name: str, error: Exception) -> None:
+    def _report_audio_error(self, name: str, error: BaseException) -> None:
         self.deliver(ErrorFrame(f"{name} raised {type(error).__name__}", True, error))
 
     async def _watch_for_gaps(self) -> None:

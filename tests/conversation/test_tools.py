@@ -1,5 +1,6 @@
 """P9: every tool call has exactly one result message."""
 
+import asyncio
 import json
 import sqlite3
 import threading
@@ -368,3 +369,12 @@ async def test_rows_and_views_give_their_contents_and_an_iterator_is_a_failure()
     found, failed = results(call.messages)
     assert (found, "failed" in failed) == ('[[{"seats": 4}]]', True)
     assert "make a list" in str(call.errors[0].exception)
+
+
+async def test_a_cancellation_from_asyncio_fails_only_its_tool():
+    async def look_up():
+        raise asyncio.CancelledError
+
+    llm = ScriptedLLM([ToolCall("look_up"), "Sorry."])
+    call = await simulate_call(make_agent(llm, tools=[look_up]), ["Hi"])
+    assert (call.heard, len(call.errors)) == (["Sorry."], 1)

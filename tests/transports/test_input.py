@@ -45,7 +45,7 @@ class Mute(AudioFilter):
 
 class Broken(AudioFilter):
     def filter(self, audio, sample_rate, num_channels):
-        raise OSError
+        raise SystemExit
 
 
 class Input(BaseInputTransport):
@@ -125,7 +125,7 @@ def test_filters_that_cannot_serve_are_refused_at_the_start():
 
 async def test_a_filter_that_raises_fails_its_call_by_name():
     transport = Transport(Input(None), Speaker(), filters=[Broken()])
-    with pytest.raises(PipelineError, match="the filter Broken raised OSError"):
+    with pytest.raises(PipelineError, match="the filter Broken raised SystemExit"):
         await run_frames([transport.input()], [Pause(1)])
 
 

@@ -30,7 +30,7 @@ from pipeflow.conversation.tools.speaking import ToolVoice
 from pipeflow.frames import FunctionCallInProgressFrame, FunctionCallResultFrame
 from pipeflow.frames.messages import Message, Tool
 from pipeflow.functions.tools import BAD_ARGUMENTS, FunctionTool, Handler, ToolError
-from pipeflow.runtime.errors import logger
+from pipeflow.runtime.errors import as_ordinary, logger
 from pipeflow.runtime.processor import FrameProcessor
 from pipeflow.runtime.tap import tapped
 
@@ -81,7 +81,7 @@ class ToolRunner:
             message = result_message(call, RUNNING_CONTENT)
             started.append(RunningCall(call, round_, message, at, bool(tool), handler))
         response["tool_calls"] = [as_message_part(each.call) for each in started]
-        context.add_messages([response, *(each.message for each in started)])
+        context.messages.extend([response, *(each.message for each in started)])
         self._running += started
         Floor.of(self._host).note_tool(len(started))
         for each in started:
@@ -156,7 +156,9 @@ class ToolRunner:
             timeout = handler.options.timeout
             with host.working(has_own_timeout=math.isfinite(timeout)), trio.move_on_after(timeout):
                 return await self._call(running, handler, arguments)
-        except Exception as error:
+        except BaseException as raised:
+            if (error := as_ordinary(raised)) is None:
+                raise
             if isinstance(cause := lone(error), ToolError):
                 return {"error": str(cause)}
             # Its text may hold secrets, so it goes to the log and not to the model.

@@ -35,6 +35,7 @@ from pipeflow.frames import (
 from pipeflow.runtime.errors import logger
 from pipeflow.runtime.processor import FrameTypes
 from pipeflow.runtime.timer import Timer
+from pipeflow.runtime.wiring import has_stand_in
 from pipeflow.services.base import Service
 from pipeflow.services.requests import Results, explained
 from pipeflow.services.tts import phrases
@@ -80,6 +81,8 @@ class TTSService(Service):
 
     async def prepare(self, phrase: str) -> None:
         """Put `phrase` in the cache now, so that even its first use has no delay."""
+        if has_stand_in(self):
+            return
         try:
             for _, spoken in _sentences_of(phrase):
                 if self._identity() and not self._cached(spoken):

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 from pipeflow.runtime.errors import not_a
-from pipeflow.runtime.wiring import stand_in_for
-from pipeflow.services.base import Service
+from pipeflow.runtime.wiring import has_stand_in
+from pipeflow.services.base import Service, ServiceError
 from pipeflow.services.wire.endpoint import API, Endpoint
 from pipeflow.services.wire.messages import Json
 
@@ -33,9 +33,12 @@ class HostedService(Service):
         self.endpoint = Endpoint(
             self.api, base_url, api_key, headers, connect_timeout, serves_models=True
         )
-        stand_ins = stand_in_for.get()
-        if (variable := self.endpoint.missing_key) and not (stand_ins and stand_ins.covers(self)):
+        if (variable := self.endpoint.missing_key) and not has_stand_in(self):
             raise ValueError(f"{self.name} needs a key: set {variable}, or pass api_key")
+
+    def _check_may_send(self) -> None:
+        if has_stand_in(self):
+            raise ServiceError(f"{self.name} has a stand-in, so it may send no request", fatal=True)
 
     @property
     def extra(self) -> Json:

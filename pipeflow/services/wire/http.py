@@ -63,6 +63,7 @@ class HTTPService(HostedService):
 
         The answer may have `limit` bytes. `headers` are laid over the endpoint's.
         """
+        self._check_may_send()
         endpoint = self.endpoint
         headers = endpoint.headers() | dict(headers or {})
         form["extensions"] = {LIMIT: limit}

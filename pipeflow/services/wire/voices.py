@@ -225,6 +225,7 @@ class SocketTTSService(HostedService, StreamingTTSService):
             _unused().append(line)
 
     async def stream(self, utterance: Utterance) -> Results[Sound]:
+        self._check_may_send()
         line = self._connect()
         id, has_begun = next(line.ids), False
         recital = self.recital(id)

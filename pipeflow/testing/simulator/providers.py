@@ -101,6 +101,11 @@ class AnyLLM(LLMService):
         self._facts, self._tool_calls, self._faults = facts, tool_calls, Faults(facts, "LLM")
         self._token_delay = facts.random.choice([0, 0, 0.02, 0.3])
 
+    async def complete(self, context: LLMContext) -> str:
+        """No reply to the caller, so it has none of the words that the promises follow."""
+        await self._facts.take_one_of(0, 0.3, 3)
+        return "Some text."
+
     async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         facts, random, messages = self._facts, self._facts.random, context.messages
         assert self.pipeline is not None

@@ -108,9 +108,10 @@ async def _call(agent: Agent, seed: int, facts: Facts, tool_calls: Sequence[Tool
     }
     facts.note(", ".join(each.name for each in services.values()))
 
+    stand_in_for.set(StandIns(dict(services)))  # for the tasks that the caller sets off too
+
     async def answer() -> None:
         current_seed.set(seed)
-        stand_in_for.set(StandIns(dict(services)))
         try:
             await agent(Transport(input, output))
         except Exception as error:

@@ -5,15 +5,13 @@ import binascii
 from attrs import field, frozen
 
 from pipeflow.services.openai.api import STATUSES
+from pipeflow.services.wire.endpoint import LASTING_CODES
 from pipeflow.services.wire.messages import Json, malformed, read_as
 
 SAMPLE_RATE = 24_000
 BYTES_PER_MS = 48
 # Codes and types of error about the account or the model, which a new session would meet too.
-_LASTING = (
-    *("insufficient_quota", "billing_hard_limit_reached", "billing_not_active"),
-    *("credit_balance_exhausted", "account_deactivated", "model_not_found", "invalid_model"),
-)
+_LASTING = {*LASTING_CODES, "invalid_model"}
 
 
 @frozen

@@ -114,6 +114,7 @@ class OpenAIRealtimeService(HostedService, LLMService):
 
     async def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         """Text apart from the call, such as a summary, from a session of its own."""
+        self._check_may_send()
         session, results = self.connection.new_session(), list[str | ToolCall | TokenUsage]()
         finished = trio.Event()
 
