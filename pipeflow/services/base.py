@@ -52,11 +52,13 @@ MOST_APOLOGIES = 3
 class Service(FrameProcessor):
     """A provider may take `timeout` seconds for its first result, and `stall_timeout` for its next.
 
-    After transient trouble, a request is made up to `retries` more times.
+    After transient trouble, a request is made up to `retries` more times. Unless that is given, a
+    lasting connection is also tried for as long as a provider's restart may take.
     """
 
     # How traces name a request. A provider sets `provider` and `model`.
     operation: ClassVar[str] = "request"
+    usual_retries = 2
     provider: str = ""
     model: str = ""
     _model_asked = ""  # by the latest request, if a context may choose another
@@ -68,15 +70,16 @@ class Service(FrameProcessor):
         *,
         timeout: float = 20.0,
         stall_timeout: float | None = None,
-        retries: int = 2,
+        retries: int | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        self.timeout, self.retries = timeout, retries
+        self.timeout, self.retries = timeout, self.usual_retries if retries is None else retries
+        self._outage = LONGEST_OUTAGE if retries is None else 0
         self.stall_timeout = timeout if stall_timeout is None else stall_timeout
         if min(self.timeout, self.stall_timeout) <= 0:
             raise ValueError("timeout and stall_timeout must be above zero")
-        if retries < 0:
+        if self.retries < 0:
             raise ValueError(f"retries must be 0 or more, not {retries}")
         self._not_before = -math.inf  # when the provider's `retry_after` is over
         # Set by a result on a lasting connection, whose loss then starts the retries afresh.
@@ -150,8 +153,7 @@ class Service(FrameProcessor):
 
     async def _stay_connected(self, connection: Callable[[], Awaitable[None]]) -> None:
         """Call `connection` until it returns. Its trouble is raised when no retries are left."""
-        outage = LONGEST_OUTAGE if self.retries else 0
-        backoff = Backoff(self.retries, outage)
+        backoff = Backoff(self.retries, self._outage)
         while True:
             began, self._has_worked = trio.current_time(), False
             try:
@@ -159,7 +161,7 @@ class Service(FrameProcessor):
             except Exception as error:
                 has_lasted = trio.current_time() - began >= HEALTHY_SECONDS
                 if self._has_worked or (has_lasted and not isinstance(error, NoAnswerError)):
-                    backoff = Backoff(self.retries, outage)
+                    backoff = Backoff(self.retries, self._outage)
                 delay = backoff.next_delay(explanation := explained(error))
                 if delay is None or delay > RETRY_WINDOW:
                     raise

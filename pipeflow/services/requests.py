@@ -78,8 +78,7 @@ class Backoff:
         now = trio.current_time()
         if not self._failures:
             self._since = now
-        is_outage = error.transient and not isinstance(error, RefusedError)
-        is_passing = is_outage and now < self._since + self.outage
+        is_passing = error.transient and now < self._since + self.outage
         if error.fatal or (self._failures >= self.retries and not is_passing):
             return None
         delay = min(FIRST_DELAY * 4.0 ** min(self._failures, 9), LONGEST_DELAY)

@@ -20,7 +20,9 @@ async def test_a_sentence_leaves_as_soon_as_the_next_begins():
 async def test_a_doubtful_stop_waits_for_more_text_or_a_short_pause():
     frames = [TextFrame("It is $4."), Pause(0.1), TextFrame("50."), Pause(5)]
     run = await run_frames(SentenceAggregator(), frames)
-    assert_frames(run.downstream, [At(0.4, TextFrame("It is $4.50."))])
+    assert_frames(run.downstream, [At(1.6, TextFrame("It is $4.50."))])
+    run = await run_frames(SentenceAggregator(), [TextFrame("It is open."), Pause(5)])
+    assert_frames(run.downstream, [At(0.3, TextFrame("It is open."))])
 
 
 async def test_the_end_of_a_response_flushes_ahead_of_itself():

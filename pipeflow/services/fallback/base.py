@@ -112,7 +112,7 @@ class Fallback(Service, Generic[S]):
             return ServiceError(problem, fatal=True)
         wait = max(candidates[0]._not_before - trio.current_time(), 0)
         if isinstance(error, RefusedError) and not has_spare:
-            return RefusedError(problem, transient=error.transient)
+            return RefusedError(problem)
         return ServiceError(problem, transient=error.transient or has_spare, retry_after=wait)
 
     async def _first_that_works(

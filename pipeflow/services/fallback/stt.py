@@ -20,7 +20,7 @@ class FallbackSTTService(Fallback[BaseSTTService], STTService):
         rates = {each.sample_rate for each in services if isinstance(each, BaseSTTService)}
         if len(rates) > 1:
             raise ValueError(f"the services must share one sample_rate, but have {sorted(rates)}")
-        options.setdefault("retries", 2 + len(services))
+        self.usual_retries = 2 + len(services)
         super().__init__(services, sample_rate=next(iter(rates), 0), **options)
         self._current = self.services[0]
         for service in self.services:

@@ -47,8 +47,10 @@ class STTService(BaseSTTService):
     # Puts `Signal`s among the audio. The provider must then answer a pause within `timeout`.
     takes_signals = False
 
-    def __init__(self, *, retries: int = 3, **options: Any) -> None:
-        super().__init__(retries=retries, **options)
+    usual_retries = 3
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
         self._converter = AudioConverter(self.sample_rate)
         self._backlog = Backlog()
         self._skipper: SilenceSkipper | None = None

@@ -16,7 +16,6 @@ import trio
 from attrs import frozen
 from websockets.client import ClientProtocol
 from websockets.exceptions import (
-    ConnectionClosedError,
     ConnectionClosedOK,
     InvalidProxy,
     InvalidStatus,
@@ -28,7 +27,7 @@ from websockets.protocol import Event, State
 from websockets.trio.client import connect
 
 from pipeflow.runtime.errors import unless_cancelled
-from pipeflow.services.requests import RefusedError, ServiceError
+from pipeflow.services.requests import ServiceError
 from pipeflow.services.wire.endpoint import Endpoint, Params, tls
 from pipeflow.services.wire.messages import Json, decode, encode
 
@@ -243,9 +242,6 @@ class Socket:
             return self.endpoint.lost(ValueError(f"the proxy's URL is not valid: {error.msg}"))
         if isinstance(error, trio.BrokenResourceError) and isinstance(error.__cause__, OSError):
             error = error.__cause__  # such as a certificate's fault
-        close = error.rcvd if isinstance(error, ConnectionClosedError) else None
-        if close and close.code == CloseCode.POLICY_VIOLATION:  # worth a retry, but no outage
-            return RefusedError(str(self.endpoint.lost(error)), transient=True)
         if isinstance(error, WebSocketException | OSError | trio.BrokenResourceError):
             return self.endpoint.lost(error)
         return error

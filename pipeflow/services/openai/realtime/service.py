@@ -47,6 +47,7 @@ class OpenAIRealtimeService(HostedService, LLMService):
     api = OPENAI
     handles = (*LLMService.handles, TTSSpeakFrame, TTSUpdateSettingsFrame)
     speaks = True
+    usual_retries = 3
     setting_names = ("model", "voice", "language", "vocabulary", "transcription_model", "extra")
 
     # It has a head start of its own, and its server takes any sound for a turn.
@@ -61,10 +62,9 @@ class OpenAIRealtimeService(HostedService, LLMService):
         vocabulary: Iterable[str] = (),
         transcription_model: str = "gpt-transcribe",
         transcript_timeout: float = 3.0,
-        retries: int = 3,
         **options: Any,
     ) -> None:
-        super().__init__(model, retries=retries, **options)
+        super().__init__(model, **options)
         if transcript_timeout <= 0:
             raise ValueError("transcript_timeout must be above zero")
         self._listener = RealtimeListener(self, transcript_timeout)
