@@ -14,6 +14,7 @@ from pipeflow.services.local.models.voice import DEFAULT_VOICE
 from pipeflow.services.local.models.whisper import DEFAULT_WHISPER
 from pipeflow.services.stt import SegmentedSTTService
 from pipeflow.services.tts import TTSService
+from pipeflow.text.asides import AsideFilter
 
 __all__ = ["LocalLLMService", "ModelError", "PiperTTSService", "WhisperSTTService"]
 
@@ -84,7 +85,7 @@ class LocalLLMService(LLMService):
             for each in context.messages
             if (text := text_of(each))
         ]
-        count = TokenCount()
+        count, asides = TokenCount(), AsideFilter()
         pieces = (await self._loaded()).generate(
             messages,
             max_tokens=context.settings.get("max_tokens", 200),
@@ -95,7 +96,8 @@ class LocalLLMService(LLMService):
         async with aclosing(pieces):
             async for piece in pieces:
                 yield TokenUsage(count.read, count.written)  # an interruption may come any time
-                yield piece
+                yield asides.feed(piece)
+        yield asides.flush()
         yield TokenUsage(count.read, count.written)
 
 

@@ -1,5 +1,6 @@
 from pipeflow import LLMContext, LLMContextFrame, MetricsFrame, PipelineParams, open_pipeline
 from pipeflow.services.local import LocalLLMService
+from pipeflow.services.local.models import ChatModel
 
 
 async def test_the_local_llm_counts_its_tokens():
@@ -20,3 +21,13 @@ async def test_the_local_llm_completes_without_being_set_up():
     question = {"role": "user", "content": "What is the capital of France?"}
     llm = LocalLLMService("HuggingFaceTB/SmolLM2-135M-Instruct", timeout=600)
     assert "Paris" in await llm.complete(LLMContext([question], settings={"max_tokens": 12}))
+
+
+async def test_the_local_llm_does_not_say_its_thoughts(monkeypatch):
+    async def thinking(*_, **__):  # as a reasoning model writes, which is too large to fetch here
+        for piece in "<thi", "nk>Be brief.</think>", "Paris.":
+            yield piece
+
+    monkeypatch.setattr(ChatModel, "generate", thinking)
+    llm = LocalLLMService("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert await llm.complete(LLMContext([{"role": "user", "content": "Capital?"}])) == "Paris."
