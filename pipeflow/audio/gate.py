@@ -75,6 +75,11 @@ class Gate:
         self._is_alert, self._alert_left = False, ALERT
         self.is_open = False
 
+    @property
+    def has_sound(self) -> bool:
+        """Whether the caller is speaking, or may be."""
+        return self._sound is not None
+
     def feed(self, audio: bytes, now: float, is_speech: bool = False) -> bytes:
         """`audio` ended `now`. `is_speech` is what voice detection says of the audio so far."""
         size = self._size
@@ -229,7 +234,7 @@ class Gate:
                 self._forget_sound()
 
     def _follow_speech(self, window: Window, is_speech: bool) -> None:
-        """Soft, distant speech that goes straight on from the caller's was there all along."""
+        """Soft, distant speech that was there before the caller's, and goes on, is not theirs."""
         levels, sound = self._levels, self._sound
         if sound and is_speech and self.is_open:
             sound.was_speech = True
@@ -240,7 +245,8 @@ class Gate:
         self._soft_for += 1
         self._soft_speech += is_speech
         is_unbroken = self._soft_for == LONG_ENOUGH and self._soft_speech >= UNBROKEN
-        if is_unbroken and self._closeness(self._recent) < CLOSE[LONG_ENOUGH]:
+        is_other = is_unbroken and levels.outlasts_louder_voice
+        if is_other and self._closeness(self._recent) < CLOSE[LONG_ENOUGH]:
             levels.note_caller(loudest)
             levels.note_background(max(each.power for each in self._recent))
 

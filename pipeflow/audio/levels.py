@@ -4,6 +4,8 @@ Each level is the power of one window of audio, and each length is a number of w
 """
 
 import math
+from collections import deque
+from itertools import dropwhile, islice
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,6 +20,7 @@ def _ratio(decibels: float) -> float:
 
 # A sound is this far above the noise, which is the quietest window of the last 24 to 48.
 ABOVE_NOISE, FAINTEST, NOISE_WINDOWS = _ratio(6), _ratio(-66) * FULL_SCALE**2, 24
+BLOCK, BLOCKS_KEPT = NOISE_WINDOWS // 2, 40
 # Voice detection hears speech that is only this far above it.
 JUST_ABOVE_NOISE = _ratio(2)
 # Speech whose peaks are this far under the caller's may be someone else's.
@@ -40,12 +43,18 @@ class Levels:
         # The peaks of each. They are zero until the caller has spoken, and with no distant voices.
         self.caller = self.background = 0.0
         self._noise = self._latest_noise = math.inf
+        self._blocks: deque[float] = deque(maxlen=BLOCKS_KEPT)  # the sum of each one's powers
+        self._block = 0.0
         self._count = self._background_left = self._hiss_at = 0
 
     def note(self, power: float) -> None:
         if power < self._latest_noise:
             self._latest_noise, self._noise = power, min(power, self._noise)
         self._count += 1
+        self._block += power
+        if self._count % BLOCK == 0:
+            self._blocks.append(self._block)
+            self._block = 0.0
         if self._count == NOISE_WINDOWS:
             self._count, self._noise, self._latest_noise = 0, self._latest_noise, math.inf
         if self.background:
@@ -65,6 +74,15 @@ class Levels:
         if not self.background:
             return noise
         return max(noise, min(self.background * ABOVE_BACKGROUND, self.caller * SOFT * 2))
+
+    @property
+    def outlasts_louder_voice(self) -> bool:
+        """Whether the line is now as it was before something far louder, which has just ended."""
+        latest = self._blocks[-1]
+        louder = dropwhile(lambda each: each < latest / SOFT, reversed(self._blocks))
+        before = islice(dropwhile(lambda each: each >= latest / SOFT, louder), 3)
+        had_louder = max(list(self._blocks)[-4:]) >= latest / SOFT
+        return had_louder and sum(latest * SOFT < each < latest / SOFT for each in before) >= 2
 
     def comfort_noise(self, size: int) -> bytes:
         """To stand for `size` muted bytes. Whisper misses more words amid total silence."""

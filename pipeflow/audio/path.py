@@ -110,6 +110,10 @@ class AudioPath:
     def has_window(self) -> bool:
         return 0 < self._window_size <= len(self._waiting)
 
+    @property
+    def has_sound(self) -> bool:
+        return self._gate is not None and self._gate.has_sound
+
     def check_windows(self, now: float) -> None:
         size = self._window_size
         self.check(min(len(self._waiting) // size, MOST_WINDOWS) * size, now)
@@ -124,6 +128,8 @@ class AudioPath:
         ended = now - len(waiting) / self._window_size * WINDOW_MS / 1000
         self._filter(gate.feed(audio, ended, vad is not None and vad.hears_speech))
         self.audio_at = now
+        if self.played:
+            self.played.note_input(size / self._window_size * WINDOW_MS / 1000, now)
         if gate.is_open:
             self.sound_at = now
 

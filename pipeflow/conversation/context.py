@@ -76,7 +76,7 @@ class LLMContext:
 
     def __copy__(self) -> Self:
         """With messages of its own, so that a template can be copied for each call."""
-        return evolve(self, state=copy(self.state))
+        return evolve(self, state=copy(_copied(self.state)))
 
     def add_message(self, message: Message) -> None:
         self.messages.append(_copied(checked_message(message)))

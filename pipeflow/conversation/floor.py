@@ -25,6 +25,8 @@ WORDS_KEPT = 400
 REWRITTEN = 4
 # Seconds from its end at which a reply is on its last words.
 LAST_WORDS = 1.2
+# Seconds for which the end of a call waits to learn whether a sound is the caller.
+LONGEST_DOUBT = 1.5
 
 
 @define(eq=False)
@@ -70,6 +72,8 @@ class Floor:
         # The user aggregators that hear the caller speaking now.
         self._hearers: set[object] = set()
         self._caller_paused = trio.Event()
+        # Whether the input has a sound that it has yet to tell from an echo or a noise.
+        self.may_be_speech: Callable[[], bool] = lambda: False
         # The frame that last made a user aggregator interrupt, and those that have had it.
         self._cause: Frame | None = None
         self._told_of_cause: list[FrameProcessor] = []
@@ -142,10 +146,15 @@ class Floor:
 
     async def wait_until_both_are_done(self) -> None:
         """Until the bot has nothing left to say or do, and nothing of the caller's is pending."""
+        doubt_left = LONGEST_DOUBT
         while self._pipeline:
             await self._pipeline.wait_until_quiet()
             if not self._hearers:
-                return
+                if doubt_left <= 0 or not self.may_be_speech():
+                    return
+                doubt_left -= 0.05
+                await trio.sleep(0.05)
+                continue
             if self._caller_paused.is_set():
                 self._caller_paused = trio.Event()
             await self._caller_paused.wait()

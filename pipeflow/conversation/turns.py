@@ -282,7 +282,7 @@ class TurnTaking:
     def _take_key(self, key: InputDTMFFrame, now: float) -> None:
         self._open_for_typing()
         self._keys, self._keys_due = [*self._keys, key], now + self._params.keypad_pause
-        if key.digit == "#":
+        if key.digit == "#" and not self._floor.tools_running:  # or it may yet ask for a secret
             self._keep_keys()
 
     def _give_up_keys(self, now: float) -> list[InputDTMFFrame]:

@@ -1,4 +1,4 @@
-"""Gives each agent a SQLite file of its own. An agent is known by its source file."""
+"""Gives each agent a SQLite file of its own. An agent is known by its source files."""
 
 import inspect
 import logging
@@ -15,19 +15,20 @@ logger = logging.getLogger("pipeflow.memory")
 
 
 def default_path() -> Path:
-    agent = _agents_source()
+    sources = _agents_sources()
+    agent, name = "\n".join(map(str, sources)), sources[0].stem
     folder = user_data_path("pipeflow", appauthor=False)
     digest = sha256(os.fsencode(agent)).hexdigest()[:12]
-    own, unnamed = folder / f"memory-{agent.stem}-{digest}.sqlite3", folder / "memory.sqlite3"
+    own, unnamed = folder / f"memory-{name}-{digest}.sqlite3", folder / "memory.sqlite3"
     if unnamed.exists() and not own.exists() and _claim(unnamed, agent):
         return unnamed
     return own
 
 
-def _agents_source() -> Path:
-    """That of the outermost function which led here, since agents may share the inner ones."""
+def _agents_sources() -> list[Path]:
+    """Those of all the functions that led here, outermost first: agents may share any of them."""
     frame = inspect.currentframe()
-    source, its_package = "", None
+    sources, its_package = list[str](), None
     while frame := frame and frame.f_back:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         file = frame.f_globals.get("__file__") or ""
@@ -35,8 +36,10 @@ def _agents_source() -> Path:
             continue
         if its_package not in (None, package) and _is_library(package, file):
             break  # this is what runs the agent, or imports it
-        source, its_package = file or source, package
-    return Path(source).resolve()  # a prompt or a notebook has only its folder
+        its_package = package
+        if file and file not in sources:
+            sources.insert(0, file)
+    return [Path(each).resolve() for each in sources or [""]]  # a notebook has only its folder
 
 
 def _is_library(package: str, file: str) -> bool:
@@ -44,7 +47,7 @@ def _is_library(package: str, file: str) -> bool:
     return is_installed or package in ("pipeflow", "trio") or package in sys.stdlib_module_names
 
 
-def _claim(database: Path, agent: Path) -> bool:
+def _claim(database: Path, agent: str) -> bool:
     """All agents once shared this file. It does not say whose it is, so the first to ask has it."""
     owner = database.with_suffix(".owner")
     if not owner.exists():

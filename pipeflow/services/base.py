@@ -29,6 +29,7 @@ from pipeflow.services.requests import (
     NoAnswerError,
     RefusedError,
     Request,
+    SaidNothingError,
     ServiceError,
     TokenUsage,
     explained,
@@ -123,7 +124,8 @@ class Service(FrameProcessor):
                 await floor.wait_until_released(floor.draft)  # no event may come of a draft
             await self._report(error)
             return False
-        self._failures_in_a_row = 0
+        if request.is_answer:
+            self._failures_in_a_row = 0
         return True
 
     async def _carry_out(self, request: Request[T], *, measures: bool = True) -> None:
@@ -208,7 +210,7 @@ class Service(FrameProcessor):
                         if says_something(result):
                             must_speak_by = time + longest
                         elif time > must_speak_by:
-                            raise ServiceError(f"it streamed for {longest:g} s, and said nothing")
+                            raise SaidNothingError(longest)
                 limit.deadline = math.inf
                 return await request.finish()
             raise NoAnswerError(seconds)

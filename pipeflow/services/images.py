@@ -18,7 +18,7 @@ from pipeflow.frames import (
     UserTextFrame,
 )
 from pipeflow.services.answering import AnsweringService
-from pipeflow.services.requests import Request, Results, ServiceError
+from pipeflow.services.requests import RejectedKeyError, Request, Results, ServiceError, explained
 
 __all__ = ["ImageGenService"]
 
@@ -67,6 +67,11 @@ class ImageGenService(AnsweringService):
             went_well = await self._consume(request)
         for frame in request.frames if went_well else ():
             await self.push_frame(frame)
+
+    async def _report(self, error: Exception, *, fatal: bool = False) -> None:
+        """A call can go on without pictures, as when the account is empty."""
+        fatal = fatal or isinstance(error, RejectedKeyError)
+        await self.push_error(str(explained(error)), error, fatal=fatal)
 
 
 class _Drawing(Request[bytes]):

@@ -51,6 +51,10 @@ LONGEST_GOODBYE = 90.0
 LONGEST_THOUGHT = 30.0
 
 
+class Completion(LLMContext):
+    """A request whose answer is for the application, and not to be spoken."""
+
+
 class LLMService(Service):
     """A provider writes `generate`. Streaming, interruption and tool rounds are done here."""
 
@@ -118,7 +122,7 @@ class LLMService(Service):
         """One response as text, apart from the call: no frames and no tools. Trouble is raised."""
         if (stand_in := in_place_of(self)) is not self:
             return await stand_in.complete(context)
-        without_tools = LLMContext(list(context.messages), settings=context.settings)
+        without_tools = Completion(context.messages, settings=context.settings)
         request = Request(lambda: self.generate(without_tools))
         await self._carry_out(request, measures=False)
         if not (text := "".join(each for each in request.results if isinstance(each, str)).strip()):
@@ -297,6 +301,7 @@ class LLMService(Service):
             elif self._has_floor:
                 self._follow_up.set(0)
         elif round_.context.messages and self._last_response in (round_.response, None):
+            self._failures_in_a_row = 0
             self._left_unanswered = round_.context.messages[-1]
         if round_.end_reason is not None:
             self.start_task(self._end_after_goodbye, round_.end_reason, round_.turns, daemon=True)

@@ -28,6 +28,10 @@ class Reply(Request[T]):
         self.calls: list[ToolCall] = []
         self._host, self._has_begun = host, False
 
+    @property
+    def is_answer(self) -> bool:
+        return not self.calls
+
     async def finish(self) -> None:
         if not (self.calls or self._has_begun):
             problem = f"the response had neither {self.medium} nor a tool call"
@@ -79,7 +83,7 @@ class TextReply(Reply[str | ToolCall]):
         for message, content in self._changes:  # only now are they known to have been the cause
             message["content"] = content
         if self._changes:
-            problem = "the provider refused a picture or a long result, which has been left out"
+            problem = "the provider refused a picture or a long text, which has been left out"
             await self._host.push_error(problem)
 
     async def take(self, result: str | ToolCall) -> None:

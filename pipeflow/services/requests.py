@@ -34,6 +34,15 @@ class RefusedError(ServiceError):
     """The provider will not take what was in the request, so the same again would fail too."""
 
 
+class RejectedKeyError(ServiceError):
+    """A mistake in the set-up, which even a service that a call can do without reports as fatal."""
+
+
+class SaidNothingError(ServiceError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"it streamed for {seconds:g} s, and said nothing")
+
+
 class NoAnswerError(ServiceError):
     def __init__(self, seconds: float) -> None:
         super().__init__(f"no answer for {seconds:g} s", transient=True)
@@ -113,6 +122,11 @@ class Request(Generic[T]):
     @property
     def usage(self) -> dict[str, float]:
         return self._usage
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether the caller has what they were waiting for, once it has finished."""
+        return True
 
     async def take(self, result: T) -> None:
         self.results.append(result)

@@ -60,7 +60,7 @@ class VisionService(AnsweringService):
             file = await trio.to_thread.run_sync(as_file, frame, abandon_on_cancel=True)
         except ValueError as error:
             await self.push_error(str(error))
-            return await self._apologize()
+            return await self._say_apology()
         question = image_message(file, frame.text.strip() or DEFAULT_QUESTION)
         context = LLMContext([*self.context.messages, question], settings=self.context.settings)
         await self.llm.process_frame(LLMContextFrame(context), FrameDirection.DOWNSTREAM)

@@ -20,7 +20,7 @@ from pipeflow.text.words import join_phrases
 # As with real voice detection, the signals come a little after the sound begins and ends.
 NOTICED_AFTER = 0.1
 STOPPED_AFTER = 0.2
-LONGEST_PIECE = 5.0
+LONGEST_PIECE = 1.5  # under the gap at which an input takes speech to be over
 LONGEST_REPLY = 3600.0
 SECONDS_PER_KEY = 0.3
 

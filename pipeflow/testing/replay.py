@@ -238,7 +238,8 @@ class _Replay(BaseObserver):
     async def _from_caller(self, event: Pushed) -> None:
         if event.type == "UserStartedSpeakingFrame":
             self._speech_at.popleft()
-        await self._input.push_frame(_frame_of(event))
+        # Not pushed, since recorded audio comes in lumps that the input would take for gaps.
+        self._input.deliver(_frame_of(event))
 
     async def _set_latency(self, seconds: float) -> None:
         self._output.timeline.latency = seconds

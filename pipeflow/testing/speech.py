@@ -7,6 +7,7 @@ one rate.
 """
 
 import hashlib
+import zlib
 from functools import lru_cache
 
 import numpy as np
@@ -19,7 +20,7 @@ SOUNDING = 0.8  # the share of a word's time that is sound
 
 _LEVELS = np.array([4000, -4000], "<i2")
 _FAINTEST = 100  # that a listener makes out
-# After the text and its length. It is too long for real audio to have by chance.
+# After the text, a checksum and its length. It is too long for real audio to have by chance.
 _ENDING = bytes.fromhex("b38f1a64d2e5")
 _ENDING_BITS = f"{int.from_bytes(_ENDING):048b}".encode()
 
@@ -37,7 +38,7 @@ def words_of(text: str) -> list[str]:
 def sound_of(word: str, seconds: float, voice: str = "bot") -> bytes:
     """The same word sounds different in another `voice`, as it must to be no echo."""
     text, size = word.encode(), round(seconds * SAMPLE_RATE)
-    marked = text + len(text).to_bytes(2) + _ENDING
+    marked = text + zlib.crc32(text).to_bytes(4)[:2] + len(text).to_bytes(2) + _ENDING
     noise = hashlib.shake_128(voice.encode() + text).digest(size // 8 + 1)
     bits = np.unpackbits(np.frombuffer(noise + marked, np.uint8))
     return _LEVELS.take(bits[-max(size, 8 * len(marked)) :]).tobytes()
@@ -48,11 +49,12 @@ def words_and_ends(audio: bytes) -> list[tuple[str, int]]:
     is_one = np.frombuffer(audio, "<i2", len(audio) // 2) < -_FAINTEST
     bits, words, at = (is_one.view(np.uint8) + ord("0")).tobytes(), [], 16
     while (at := bits.find(_ENDING_BITS, at)) >= 0:
-        size, text_ends = int(bits[at - 16 : at], 2), at - 16
+        size, text_ends = int(bits[at - 16 : at], 2) + 2, at - 16
         at += len(_ENDING_BITS)
-        if 0 < 8 * size <= text_ends:
-            text = int(bits[text_ends - 8 * size : text_ends], 2).to_bytes(size)
-            words.append((text.decode(errors="replace"), 2 * at))
+        if 8 * size <= text_ends:
+            checked = int(bits[text_ends - 8 * size : text_ends], 2).to_bytes(size)
+            if zlib.crc32(checked[:-2]).to_bytes(4)[:2] == checked[-2:]:
+                words.append((checked[:-2].decode(errors="replace"), 2 * at))
     return words
 
 

@@ -15,9 +15,11 @@ def _tags(*names: str) -> dict[str, str]:
 
 
 # What opens each kind of aside, and what closes it. All are in lower case, and match in any.
+# A prompt may ask for the first few, so they are left in text that is not to be spoken.
+ASKED_FOR = _tags("thinking", "thought", "thoughts", "reasoning", "reflection", "scratchpad")
 THOUGHTS = {
-    **_tags("think", "thinking", "thought", "thoughts", "reasoning", "reflection", "scratchpad"),
-    **_tags("seed:think"),
+    **ASKED_FOR,
+    **_tags("think", "seed:think"),
     "[think]": "[/think]",
     "◁think▷": "◁/think▷",
     "<|channel>": "<channel|>",
@@ -120,9 +122,14 @@ class AsideFilter:
     """
 
     def __init__(
-        self, tools: frozenset[str] = frozenset(), *, may_open_in_thought: bool = False
+        self,
+        tools: frozenset[str] = frozenset(),
+        *,
+        may_open_in_thought: bool = False,
+        is_spoken: bool = True,
     ) -> None:
         self._tools, self._openings = tools, _openings(tools)
+        self._kept = () if is_spoken else (*ASKED_FOR, *ASKED_FOR.values())
         self._undecided = ""
         self._before = ""  # the last that was let through
         self._aside: _Tagged | _Bracketed | None = None
@@ -161,7 +168,10 @@ class AsideFilter:
                 self._undecided = found[0]
                 break
             text = text[(found.end() if found["tag"] else found.start()) - skip :]
-            self._open(found)
+            if (found["tag"] or "").lower() in self._kept:
+                said += self._let_through(found["tag"])
+            else:
+                self._open(found)
         return said
 
     def flush(self, *, was_cut_off: bool = False) -> str:

@@ -21,12 +21,10 @@ _FENCE_OR_RULE = r"(?:```++|~~~++) ?[\w+#-]*+|[-=*_|: ]*+"
 # A quotation mark, a bullet, a check box or a heading's mark. They may nest.
 _LINE_MARK = r">++ |>++(?=[^\W\d])|[-*+•◦‣] |\[[ xX]\] |#{1,6} "
 _AMOUNT = r"[-−]?[$€£¥₹]?(?!\d+[.)] )[.,]?\d[\d.,]*+"  # but not a list's number
-_MEASURE = (
-    r"(?i:deg|grad|grau|stop|stup|derece|град|डिग्री|[度도]|celsius|fahrenheit|[cf]\b|db\b"
-    r"|per ?cent|pro[zc]ent|pour ?cent|por ?c|point|dollar|euro|pound|cents?\b|usd|eur|gbp)"
+# After a line break, "- " is a bullet unless a temperature follows: lists of prices are common.
+_TEMPERATURE = (
+    r"\d[\d.,]*+ ?(?i:°|deg|grad|grau|stop|stup|derece|град|डिग्री|[度도]|celsius|fahrenheit|[cf]\b)"
 )
-# Only an amount that could be below zero has a sign before it: not a count, or a time of day.
-_COUNT_OR_TIME = rf"\d[\d.,]*+(?:[-–:/]\d| ?(?!{_MEASURE})[^\W\d])"
 _LINK = rf"(?:!?\[([^\[\]]*+))?\]{LINK_TARGET}"
 _INLINE_MARK = rf"""(?x)
     (?P<kept> {TAG}
@@ -129,7 +127,7 @@ def _without_line_marks(line: str, *, is_first: bool, is_indented: bool) -> str:
     while mark := compiled(_LINE_MARK).match(line, at):
         sign, following = mark[0].strip(), mark.end()
         if sign in ("-", "+", ">", "#") and compiled(_AMOUNT).match(line, following):
-            is_item = not is_first and compiled(_COUNT_OR_TIME).match(line, following)
+            is_item = not (is_first or compiled(_TEMPERATURE).match(line, following))
             is_signed = sign != ">" and line[following] in "-−"
             if sign == ">" or not (is_item or is_signed):
                 break

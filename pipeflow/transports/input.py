@@ -8,6 +8,7 @@ import trio
 from pipeflow.audio.path import LONGEST_CHUNK, AudioPath
 from pipeflow.audio.pcm import SAMPLE_WIDTH, check_format
 from pipeflow.audio.vad import VAD
+from pipeflow.conversation.floor import Floor
 from pipeflow.frames import (
     EndFrame,
     ErrorFrame,
@@ -56,7 +57,7 @@ class BaseInputTransport(FrameProcessor):
         self.secret: SecretKeys | None = None
         self._capturing = trio.CancelScope()
         self._is_connected = self._caller_speaks = False
-        self._caller_acted_at = -math.inf
+        self._caller_acted_at = self._audio_pushed_at = -math.inf
         self._audio_resumed = trio.Event()
         self._wait_for_room: AsyncCallback | None = None
 
@@ -75,6 +76,10 @@ class BaseInputTransport(FrameProcessor):
             return trio.current_time()
         return max(self._caller_acted_at, -math.inf if self.vad else self.audio_path.sound_at)
 
+    @property
+    def _audio_at(self) -> float:
+        return max(self.audio_path.audio_at, self._audio_pushed_at)
+
     async def capture(self) -> None:
         """Call `push_audio` until the call ends, and `hang_up` if the caller ends it."""
         raise NotImplementedError(f"{self.name} must define capture()")
@@ -87,6 +92,7 @@ class BaseInputTransport(FrameProcessor):
         if isinstance(frame, StartFrame):
             self._capturing = self.start_task(self.capture, daemon=True)
             self.start_task(self._watch_for_gaps, daemon=True)
+            Floor.of(self).may_be_speech = lambda: self.audio_path.has_sound
         elif isinstance(frame, EndFrame):
             self._capturing.cancel()
             self.audio_path.stop()
@@ -99,6 +105,11 @@ class BaseInputTransport(FrameProcessor):
     async def push_frame(self, frame: Frame, direction: FrameDirection = DOWNSTREAM) -> None:
         if isinstance(frame, UserStoppedSpeakingFrame | HangUpFrame | EndFrame):
             self.audio_path.flush()  # these come after all of the audio
+        elif isinstance(frame, InputAudioRawFrame):  # a subclass may go around the path
+            self._audio_pushed_at = trio.current_time()
+            self._audio_resumed.set()
+        elif isinstance(frame, UserStartedSpeakingFrame) and self._audio_at > -math.inf:
+            self._audio_resumed.set()
         if screened := self._screened(frame):
             await super().push_frame(screened, direction)
 
@@ -161,7 +172,7 @@ class BaseInputTransport(FrameProcessor):
             due = trio.current_time() + AUDIO_GAP
             while trio.current_time() < due:
                 await trio.sleep_until(due)
-                due = path.audio_at + AUDIO_GAP
+                due = self._audio_at + AUDIO_GAP
                 if path.played:
                     path.played.forget(trio.current_time())
             self._audio_resumed = trio.Event()
@@ -170,5 +181,6 @@ class BaseInputTransport(FrameProcessor):
                 if self.vad:
                     self.vad.reset()
                 # An STT that listens for pauses itself needs to hear one.
-                second = SAMPLE_WIDTH * path.num_channels * path.sample_rate
-                self._deliver_audio(bytes(second), [False])
+                if second := SAMPLE_WIDTH * path.num_channels * path.sample_rate:
+                    self._deliver_audio(bytes(second), [])
+                self.deliver(UserStoppedSpeakingFrame())

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from sounds import PERSON, across_the_room, hiss, mixed, room, spoken
+import soundfile
+from sounds import PERSON, across_the_room, at, hiss, mixed, resampled, room, spoken
 
 from pipeflow.audio.echo.played import Played
 from pipeflow.audio.gate import Gate
@@ -97,10 +98,19 @@ def test_a_soft_voice_across_the_room_is_the_caller_when_nothing_says_otherwise(
         assert heard.starts[-1] > 14
 
 
+@pytest.mark.parametrize("softer", [9, 11, 12, 14])
+@pytest.mark.parametrize("pause", [0, 2])
+def test_a_caller_in_a_hall_who_drops_their_voice_loses_no_word(jfk, softer, pause):
+    speech = at(-16, resampled(soundfile.read(jfk, dtype="int16")[0], 16000, 8000))
+    loud, soft = speech[2000:17000], speech[26000:] * 10 ** (-softer / 20)
+    heard = Heard(mixed(15, (1.5, loud), (3.4 + pause, soft)), np.zeros(1), 99)
+    assert heard.audio == heard.sent
+
+
 @pytest.mark.parametrize("since", [0, 3.2], ids=["from the start", "from the reply"])
 def test_a_television_is_muted_and_the_caller_is_heard_over_it(since):
     television = across_the_room(-42, np.tile(spoken(PROGRAMME), 2))
-    words = (0.5, spoken(QUESTION, PERSON)), (14, spoken(OBJECTION, PERSON) / 2)
+    words = (1.2, spoken(QUESTION, PERSON)), (14, spoken(OBJECTION, PERSON) / 2)
     heard = Heard(mixed(18, (since, television), *words), spoken(REPLY)[::-1], 3.2)
     assert [round(each) for each in heard.starts if each > 4] == [14]
     assert np.abs(heard.samples[5 * 8000 : 13 * 8000]).max() < 100

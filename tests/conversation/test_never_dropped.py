@@ -137,13 +137,26 @@ async def test_words_over_the_goodbye_are_answered_and_ending_must_be_asked_agai
         assert (await caller.listen()).endswith("Go ahead.")
         await caller.wait(120)
         await caller.say("Never mind.")
-        await caller.listen()
+        await caller.wait(9)
 
     first = [ToolCall("goodbye", {"says": says})]
     first += [] if says else ["Thanks for calling, and have a good day."]
     llm = ScriptedLLM([*first, "Go ahead.", ToolCall("goodbye"), "Bye."])
     call = await simulate_call(make_agent(llm, tools=[goodbye]), script, echo=echo)
     assert (call.heard[-1], call.end_reason) == ("Bye.", "done")
+
+
+@pytest.mark.parametrize("before_end", [0.05, 0.15])
+async def test_the_end_waits_for_a_sound_that_is_still_being_told_from_the_echo(before_end):
+    async def script(caller):
+        await caller.type("That is all.")
+        await caller.wait(7.5 - before_end)
+        await caller.say("Wait.")
+        await caller.wait(5)
+
+    llm = ScriptedLLM([ToolCall("goodbye"), FILLER, "Go ahead."])
+    call = await simulate_call(make_agent(llm, tools=[goodbye]), script, echo=Echo())
+    assert (call.heard[-1], call.end_reason) == ("Go ahead.", "hang_up")
 
 
 @on_any_line

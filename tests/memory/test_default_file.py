@@ -9,16 +9,24 @@ from pipeflow.memory import CallerMemory, SQLiteStore, Turn
 from pipeflow.testing import ScriptedLLM, simulate_call
 
 AGENT = """
-from common import run_call
+from common import logged, run_call
 
+@logged
 async def agent(transport):
     await run_call(transport)
 """
 
 
+def logged(agent):
+    async def wrapper(transport):
+        await agent(transport)
+
+    return wrapper
+
+
 @pytest.fixture
 def call(home, monkeypatch):
-    """Rings the agent in a file of that name. All of them make their memory in one helper."""
+    """Rings the agent in a file of that name. All of them make their memory in one function."""
 
     async def run_call(transport):
         await agent_with(CallerMemory(caller=ADA), ScriptedLLM(["OK"]))(transport)
@@ -30,7 +38,7 @@ def call(home, monkeypatch):
         return [text for speaker, text in quotes(result.requests[0]) if speaker == "caller"]
 
     monkeypatch.setitem(sys.modules, "common", common := ModuleType("common"))
-    common.run_call = run_call
+    common.run_call, common.logged = run_call, logged
     return call
 
 

@@ -42,6 +42,7 @@ class Telephone:
         self.sounds, self.heard = hiss(noise, LONGEST), np.zeros(LONGEST)
         self.delay, self.clears, self.now = delay, 0, 0
         self._path = room(0.08, 0.6) * (0 if echo is None else 10 ** (echo / 20))
+        self.is_stalled, self._unsent = False, []
         self._behind, self._coming, self._queue = round(behind * RATE), deque(), deque()
 
     def receive(self, message):
@@ -55,11 +56,12 @@ class Telephone:
         began = trio.current_time()
         while self.now < LONGEST:
             await trio.sleep_until(began + (self.now + PACKET) / RATE)
-            for mark in self._play():
-                await send(json.dumps(mark))
+            self._unsent += self._play()
             payload = base64.b64encode(mulaw.encode(to_pcm(self._record()))).decode()
             self.now += PACKET
-            await send(json.dumps({"event": "media", "media": {"payload": payload}}))
+            self._unsent.append({"event": "media", "media": {"payload": payload}})
+            while self._unsent and not self.is_stalled:
+                await send(json.dumps(self._unsent.pop(0)))
 
     def _play(self):
         queue = self._queue
@@ -180,6 +182,18 @@ def test_an_echo_neither_pauses_the_bot_nor_takes_a_turn_though_its_delay_jumps(
 
     call(clinic, telephone, script)
     assert (clinic.turns, clinic.said("assistant"), telephone.clears) == ([], [" ".join(MENU)], 0)
+
+
+@pytest.mark.parametrize("seconds", [2, 4])
+def test_an_echo_that_a_stall_in_the_network_held_up_takes_no_turn(seconds):
+    clinic, telephone, length = Clinic(), Telephone(echo=-12), seconds_of(MENU)
+
+    async def script():
+        for telephone.is_stalled, wait in (False, 2.5), (True, seconds), (False, length):
+            await trio.sleep(wait)
+
+    call(clinic, telephone, script)
+    assert (clinic.turns, clinic.said("assistant")) == ([], [" ".join(MENU)])
 
 
 @pytest.mark.parametrize("echo", [None, -18])

@@ -124,6 +124,13 @@ async def test_a_failed_picture_is_reported_and_not_paid_for_twice(answer, probl
     assert (outcome.of(ImageFrame), len(server.requests)) == ([], 1)
 
 
+@pytest.mark.parametrize("status", [402, 404])
+async def test_a_call_goes_on_without_pictures(status):
+    async with http_server(refuse(status)) as server:
+        outcome = await draw(server)
+    assert [str(status) in each for each in outcome.errors] == [True]
+
+
 async def test_a_missing_or_rejected_key_is_fatal(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with pytest.raises(ValueError, match="OPENAI_API_KEY"):

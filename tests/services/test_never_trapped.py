@@ -30,15 +30,13 @@ from pipeflow.testing import (
 )
 
 APOLOGY = PipelineParams().apology
-alone_or_with_a_spare = pytest.mark.parametrize(
-    "made", [lambda make: make(), lambda make: FallbackLLMService([make(), make()])]
-)
+ALONE_OR_WITH_A_SPARE = [lambda make: make(), lambda make: FallbackLLMService([make(), make()])]
 
 
-@alone_or_with_a_spare
+@pytest.mark.parametrize("has_spare", [False, True])
 @pytest.mark.parametrize("start", [[], ["Well"]])
 @pytest.mark.parametrize("filler", ["\n", None, "..."])
-async def test_a_model_that_streams_and_says_nothing_is_given_up(filler, start, made):
+async def test_a_model_that_streams_and_says_nothing_is_given_up(filler, start, has_spare):
     class Endless(ScriptedLLM):
         async def generate(self, context):
             for text in start:
@@ -47,17 +45,26 @@ async def test_a_model_that_streams_and_says_nothing_is_given_up(filler, start, 
                 await trio.sleep(0.25)
                 yield filler
 
-    llm = made(lambda: Endless([], timeout=10))
-    run = await run_frames([llm], [LLMContextFrame(LLMContext()), Pause(99)])
-    assert run.downstream.times_of(TTSSpeakFrame) == [pytest.approx(30, abs=0.3)]
-    assert "said nothing" in run.upstream[-1].error
+    spare = ScriptedLLM(lambda _: "Hello.")
+    llm = (
+        FallbackLLMService([Endless([], timeout=10), spare])
+        if has_spare
+        else Endless([], timeout=10)
+    )
+    ask = LLMContextFrame(LLMContext())
+    run = await run_frames([llm], [ask, Pause(31), ask][: 3 if has_spare else 2])
+    if has_spare:
+        assert run.downstream.texts[-1] == "Hello."
+    else:
+        assert run.downstream.times_of(TTSSpeakFrame) == [pytest.approx(30, abs=0.3)]
+        assert "said nothing" in run.upstream[-1].error
 
 
 async def note(size: int = 2):
     return "x" * size
 
 
-@alone_or_with_a_spare
+@pytest.mark.parametrize("made", ALONE_OR_WITH_A_SPARE)
 @pytest.mark.parametrize(
     ("before", "prompted", "heard"),
     [
@@ -79,12 +86,17 @@ async def test_an_empty_reply_after_a_tool_is_prompted_or_accepted(before, promp
     assert [text for role, text in said(call.messages) if role == "user"] == ["Hi"]
 
 
-@alone_or_with_a_spare
-async def test_a_result_that_the_provider_refuses_is_cut_and_the_turn_is_answered(made):
+def with_a_spare_that_is_down(make):
+    return FallbackLLMService([make(), ScriptedLLM(lambda _: ServiceError("503", transient=True))])
+
+
+@pytest.mark.parametrize("made", [*ALONE_OR_WITH_A_SPARE, with_a_spare_that_is_down])
+@pytest.mark.parametrize("sizes", [[10_000], [1900] * 6])
+async def test_results_that_the_provider_refuses_are_cut_and_the_turn_is_answered(made, sizes):
     def respond(messages):
         if len(str(messages)) > 9000:
             return RefusedError("too long")
-        return ToolCall("note", {"size": 10_000}) if len(messages) == 1 else "Fine."
+        return [ToolCall("note", {"size": n}) for n in sizes] if len(messages) == 1 else "Fine."
 
     agent = make_agent(made(lambda: ScriptedLLM(respond)), tools=[note])
     call = await chat(agent, ["My orders?", "When do you open?"])
@@ -111,6 +123,10 @@ class Hoarse(ScriptedTTS):
     "broken",
     [
         lambda: {"llm": ScriptedLLM(lambda _: OSError())},
+        lambda: {
+            "llm": ScriptedLLM(lambda m: OSError() if m[-1]["role"] == "tool" else ToolCall("a"))
+        },
+        lambda: {"llm": ScriptedLLM(lambda _: ToolCall("a"))},
         lambda: {"stt": ScriptedSTT([OSError()] * 9)},
         lambda: {"tts": Hoarse()},
     ],

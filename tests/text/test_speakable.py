@@ -24,6 +24,7 @@ from pipeflow.text.speakable import Script, speakable
         ("**Note:** it is *very* __cold__, 这是*重要*的", "Note: it is very cold, 这是重要的"),
         ("3 ➕ 4 ✖️ 2", "3 + 4 × 2"),
         ("\n- 2 eggs\n- 9:30 am\n+ 3 figs\n- -4", "2 eggs 9:30 am 3 figs -4"),
+        ("Prices:\n- $20 each\n- 10% off\n- 555 1234", "Prices: $20 each 10% off 555 1234"),
         ("> 1. Sit\n# 3 tips", "1. Sit 3 tips"),
         ("- > 5 mg", "> 5 mg"),
         ("\n- 5 degrees", "- 5 degrees"),

@@ -148,6 +148,19 @@ async def test_speech_whose_audio_stops_is_ended_on_a_users_own_transport(has_va
     assert audio_in(run.downstream).startswith(SOUND)
 
 
+@pytest.mark.parametrize(("is_framed", "signal_at"), [(True, 0), (False, 5)])
+async def test_it_is_ended_however_the_audio_and_the_signal_came(is_framed, signal_at):
+    class Own(BaseInputTransport):
+        async def capture(self):
+            frame = InputAudioRawFrame(SOUND, 8000)
+            await (self.push_frame(frame) if is_framed else self.push_audio(SOUND, 8000))
+            await trio.sleep(signal_at)
+            await self.push_frame(UserStartedSpeakingFrame())
+
+    run = await run_frames([Own(None)], [Pause(9)])
+    assert run.downstream.times_of(UserStoppedSpeakingFrame) == [signal_at + 2]
+
+
 @pytest.mark.parametrize(("limits", "after"), [(None, 302), (Limits(idle_seconds=30), 32)])
 async def test_a_server_ends_a_call_on_which_nobody_speaks(limits, after, mock_clock):
     line = await on_virtual_clock(lambda: phone(listening([], limits=limits), 3600))

@@ -110,9 +110,10 @@ async def test_nothing_that_is_typed_gets_past_the_block(lines):
 
 
 @pytest.mark.parametrize("lookup", [0.8, 1.3, 3])
-async def test_keys_that_came_just_before_are_the_secrets(lookup):
+@pytest.mark.parametrize("end", ["", "#"])
+async def test_keys_that_came_just_before_are_the_secrets(end, lookup):
     async def script(caller):
-        await caller.press("7319")
+        await caller.press("7319" + end)
         await caller.wait(20)
 
     pins, call, seen = await call_with(script, lookup=lookup, length=4)

@@ -16,8 +16,8 @@ from pipeflow.audio.vad import NARROWBAND
 LONGEST_ECHO, SLACK = 0.8, 0.1
 # A line that is slower than this has stalled.
 MOST_LATENCY = 2.0
-# Kept besides, for the stretch that is being compared and for audio that arrives late.
-HISTORY = 1.0
+# Kept besides: for the stretch that is being compared, and while the caller's audio is held up.
+HISTORY, LONGEST_STALL = 1.0, 10.0
 # The band that every line carries, in Hz, and how finely its spectrum is flattened.
 LOWEST, HIGHEST, BAND = 150, 3500, 40
 
@@ -49,6 +49,7 @@ class Played:
         self._converter = AudioConverter(sample_rate)
         self._samples: Samples = np.zeros(0, np.float32)
         self._first = 0
+        self._input_until = math.inf
 
     @property
     def latency(self) -> float:
@@ -83,8 +84,13 @@ class Played:
         kept = round(now * self._converter.sample_rate) - self._first
         self._samples = self._samples[: max(kept, 0)]
 
+    def note_input(self, seconds: float, now: float) -> None:
+        """More of the caller's audio has come. It counts for extra, to make up for any lost."""
+        self._input_until = min(max(self._input_until, now - LONGEST_STALL) + 1.1 * seconds, now)
+
     def forget(self, now: float) -> None:
-        oldest, unread = now - self.reach - HISTORY, self._unread
+        needed_from = min(max(self._input_until, now - LONGEST_STALL), now)
+        oldest, unread = needed_from - self.reach - HISTORY, self._unread
         while unread and unread[0][0] + len(unread[0][1]) / self._bytes_per_second < oldest:
             unread.popleft()
             self._samples = self._samples[:0]

@@ -17,9 +17,11 @@ from pipeflow.services.requests import (
     NoAnswerError,
     RefusedError,
     Results,
+    SaidNothingError,
     ServiceError,
     TokenUsage,
     explained,
+    says_something,
 )
 
 S = TypeVar("S", bound=Service)
@@ -111,15 +113,16 @@ class Fallback(Service, Generic[S]):
         if not candidates:
             return ServiceError(problem, fatal=True)
         wait = max(candidates[0]._not_before - trio.current_time(), 0)
-        if isinstance(error, RefusedError) and not has_spare:
-            return RefusedError(problem)
         return ServiceError(problem, transient=error.transient or has_spare, retry_after=wait)
 
     async def _first_that_works(
         self, ask: Callable[[S], Results[T]], *, may_be_empty: bool = False
     ) -> Results[T]:
         error = ServiceError("no service is left", fatal=True)
+        was_refused = False
         for service in self._candidates():
+            longest = service._longest_silence
+            must_speak_by = trio.current_time() + longest
             seconds, has_begun = self._use(service), False
             due, has_spare = trio.current_time() + seconds, bool(self._spares_for(service))
             stall = min(service.stall_timeout, self.late_after if has_spare else math.inf)
@@ -136,6 +139,10 @@ class Fallback(Service, Generic[S]):
                         yield result
                         if isinstance(result, TokenUsage):
                             continue
+                        if says_something(result):
+                            must_speak_by = trio.current_time() + longest
+                        elif trio.current_time() > must_speak_by:
+                            raise SaidNothingError(longest)
                         has_begun |= bool(result.strip() if isinstance(result, str) else result)
                         # Thinking aloud is no answer, while there is another that might have one.
                         if has_begun or not has_spare:
@@ -144,9 +151,12 @@ class Fallback(Service, Generic[S]):
                     raise ServiceError("the answer was empty", transient=True)
             except Exception as trouble:
                 error = await self._rest(service, trouble)
+                was_refused |= isinstance(trouble, RefusedError)
                 if has_begun:  # only the request knows how to go on without repeating itself
                     break
             else:
                 self._rests_until[service] = -math.inf
                 return
+        if was_refused and not error.fatal:  # a lighter request may yet work
+            raise RefusedError(str(error), transient=error.transient, retry_after=error.retry_after)
         raise error

@@ -1,5 +1,6 @@
 """Fallback across language models."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,7 +26,7 @@ class FallbackLLMService(Fallback[LLMService], LLMService):
 
     @property
     def _longest_silence(self) -> float:
-        return max(each._longest_silence for each in self.services)
+        return math.inf  # each service keeps its own
 
     def generate(self, context: LLMContext) -> Results[str | ToolCall]:
         return self._first_that_works(

@@ -7,7 +7,7 @@ from typing import Any
 from pipeflow.conversation.context import LLMContext
 from pipeflow.frames.messages import text_of
 from pipeflow.runtime.wiring import in_place_of
-from pipeflow.services.llm import LLMService, TokenUsage
+from pipeflow.services.llm import Completion, LLMService, TokenUsage
 from pipeflow.services.local.models import ChatModel, ModelError, PiperVoice, Whisper
 from pipeflow.services.local.models.chat import HISTORY_TOKENS, TokenCount
 from pipeflow.services.local.models.voice import DEFAULT_VOICE
@@ -85,7 +85,7 @@ class LocalLLMService(LLMService):
             for each in context.messages
             if (text := text_of(each))
         ]
-        count, asides = TokenCount(), AsideFilter()
+        count, asides = TokenCount(), AsideFilter(is_spoken=not isinstance(context, Completion))
         pieces = (await self._loaded()).generate(
             messages,
             max_tokens=context.settings.get("max_tokens", 200),

@@ -12,7 +12,7 @@ from httpx_sse import EventSource, ServerSentEvent
 
 from pipeflow.conversation.context import LLMContext
 from pipeflow.conversation.tools.calls import ToolCall, as_content
-from pipeflow.services.llm import LLMService
+from pipeflow.services.llm import Completion, LLMService
 from pipeflow.services.requests import Results, ServiceError, TokenUsage
 from pipeflow.services.wire.bodies import reading
 from pipeflow.services.wire.endpoint import Params
@@ -171,7 +171,8 @@ class HostedLLMService(HTTPService, LLMService):
         self._have_loaded(model)
         tools = frozenset(each.name for each in exchange.options.functions)
         in_thought = self._opens_in_thought.get(model) or bool(OPENS_IN_THOUGHT.search(model))
-        asides = AsideFilter(tools, may_open_in_thought=in_thought)
+        is_spoken = not isinstance(context, Completion)
+        asides = AsideFilter(tools, may_open_in_thought=in_thought, is_spoken=is_spoken)
         pace, now = Pace(), trio.lowlevel.current_clock().current_time
         written = 0
         while not exchange.is_complete or exchange.resume():
@@ -189,7 +190,7 @@ class HostedLLMService(HTTPService, LLMService):
                     for piece in self._read(exchange, event):
                         if type(piece) is not str:
                             if in_thought and piece is None:  # its reasoning comes separately
-                                asides, in_thought = AsideFilter(tools), False
+                                asides, in_thought = AsideFilter(tools, is_spoken=is_spoken), False
                             yield piece
                             continue
                         if (written := written + len(piece)) > LONGEST_TEXT:

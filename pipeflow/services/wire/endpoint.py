@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 from attrs import field, frozen
 
-from pipeflow.services.requests import RefusedError, ServiceError
+from pipeflow.services.requests import RefusedError, RejectedKeyError, ServiceError
 
 Params = Mapping[str, Any]
 
@@ -137,7 +137,8 @@ class Endpoint:
         """For an HTTP status, or an error inside a stream that stands for one."""
         marker, headers = self._api.bad_key_marker, headers or {}
         if status == 401 or (marker and marker in body):  # the body tends to hold part of the key
-            return self.error(f"rejected the key ({status}): check {self._key_source}", fatal=True)
+            problem = f"rejected the key ({status}): check {self._key_source}"
+            return RejectedKeyError(self._told(problem), fatal=True)
         explanation, codes = _explained(body)
         problem = f"answered {status}: {explanation}".removesuffix(": ")
         retry_after, should_retry = _retry_after(headers), headers.get("x-should-retry", "").lower()

@@ -25,9 +25,11 @@ async def test_the_local_llm_completes_without_being_set_up():
 
 async def test_the_local_llm_does_not_say_its_thoughts(monkeypatch):
     async def thinking(*_, **__):  # as a reasoning model writes, which is too large to fetch here
-        for piece in "<thi", "nk>Be brief.</think>", "Paris.":
+        for piece in "<thi", "nk>Be brief.</think>", "<reasoning>Easy.</reasoning>", "Paris.":
             yield piece
 
     monkeypatch.setattr(ChatModel, "generate", thinking)
     llm = LocalLLMService("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert await llm.complete(LLMContext([{"role": "user", "content": "Capital?"}])) == "Paris."
+    context = LLMContext([{"role": "user", "content": "Capital?"}])
+    assert await llm.complete(context) == "<reasoning>Easy.</reasoning>Paris."
+    assert "".join([each async for each in llm.generate(context) if type(each) is str]) == "Paris."
