@@ -15,8 +15,9 @@ OLDEST := .tools/oldest
 test-oldest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) $(OLDEST)
 	$(UV) pip install --python $(OLDEST) --resolution lowest-direct --editable '.[server,files]'
-	$(UV) pip install --python $(OLDEST) aiohttp hypothesis jsonschema pydantic pytest pytest-trio
-	$(OLDEST)/bin/pytest tests/runtime tests/conversation tests/faults tests/functions tests/testing \
+	$(UV) pip install --python $(OLDEST) aiohttp hypothesis jsonschema pydantic pytest pytest-trio twilio
+	$(OLDEST)/bin/pytest tests/runtime tests/conversation tests/faults tests/functions \
+		tests/testing/test_calls.py tests/testing/test_matching.py tests/testing/test_replay.py \
 		tests/test_channels.py tests/test_bridge.py tests/audio/test_path.py tests/server/test_calls.py \
 		tests/services/test_http_pool.py tests/services/test_socket.py tests/transports/test_input.py
 
